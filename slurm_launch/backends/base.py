@@ -1,0 +1,86 @@
+"""The two sides of a back end: the client's scheduler, and the supervisor's allocation."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Protocol
+
+from slurm_launch.core.events import Concluded
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.run_options import RoleOptions
+from slurm_launch.core.rundir import AttemptDir
+from slurm_launch.core.spec import JobRef
+
+
+class Phase(Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    ENDING = "ending"
+    ENDED = "ended"
+    UNKNOWN = "unknown"  # No answer, which is not the same as no job.
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    phase: Phase
+    state: str = ""  # Slurm's word. Empty for a job that has no record any more.
+    reason: str = ""
+    preempted: bool = False
+    time_left: float | None = None
+    queued: float | None = None
+    start: str = ""
+    nodes: str = ""
+
+    def ending(self) -> Concluded | None:
+        """What the cluster has done to the job, if anything."""
+        ending = self.phase is Phase.ENDING
+        if self.preempted or self.state == "PREEMPTED":
+            return Concluded(Outcome.INFRASTRUCTURE, "the job was preempted", retry=True)
+        if self.state in ("TIMEOUT", "DEADLINE") or (ending and self.reason == "TimeLimit"):
+            return Concluded(Outcome.TIME_LIMIT, "the job reached its time limit")
+        if self.state in ("NODE_FAIL", "BOOT_FAIL") or (ending and self.reason == "NodeDown"):
+            return Concluded(Outcome.INFRASTRUCTURE, "a node failed", retry=True, provisional=ending)
+        if self.state == "CANCELLED" or ending:
+            return Concluded(Outcome.CANCELLED, "the job was cancelled from outside", provisional=ending)
+        return None
+
+
+class Scheduler(Protocol):
+    def submit(self, attempt: AttemptDir, exclude: Sequence[str]) -> JobRef: ...
+    def find(self, attempt: AttemptDir) -> JobRef | None: ...
+    def status(self, job: JobRef) -> JobStatus: ...
+    def cancel(self, job: JobRef) -> bool: ...
+    def dead_nodes(self, job: JobRef, nodes: Sequence[str]) -> tuple[str, ...]: ...
+
+
+@dataclass(frozen=True)
+class StepRequest:
+    name: str
+    argv: tuple[str, ...]
+    log: Path
+    hosts: tuple[str, ...] | None  # The node of each rank. None takes the job's own layout.
+    options: RoleOptions | None  # None for the stewards, which are no MPI world.
+    mounts: tuple[str, ...] = ()
+    node_root: str = ""
+
+
+class Allocation(Protocol):
+    job: JobRef
+    nodes: tuple[str, ...]
+    listen_on: str
+    names: tuple[str, ...]  # How the nodes reach this machine.
+
+    def address_of(self, node: str) -> str: ...
+    def start(self, request: StepRequest) -> list[subprocess.Popen[bytes]]: ...
+    def status(self) -> JobStatus: ...
+    def mpi_advice(self, options: RoleOptions) -> str: ...
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that Ctrl-C reaches the client alone."""
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )

@@ -1,0 +1,144 @@
+"""The scheduler for Slurm: the batch script, and getting it into the queue exactly once."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+
+from slurm_launch.backends.base import JobStatus
+from slurm_launch.backends.pyslurm_queries import best_queries
+from slurm_launch.backends.slurm_commands import UNREACHABLE, call, on_cluster
+from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.files import write_atomically
+from slurm_launch.core.names import expand_hostlist
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.core.run_options import RunOptions
+from slurm_launch.core.rundir import AttemptDir
+from slurm_launch.core.spec import JobRef, RunInfo
+
+SUBMIT_PATIENCE = 600.0
+_FOR_NOW = re.compile(r"MaxSubmit|GrpSubmit|temporarily (un|disabled)|try again", re.IGNORECASE)
+_PASSED_ON = (
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "cpus-per-task",
+    "gpus-per-node",
+    "partition",
+    "account",
+    "time",
+)
+
+
+def job_name(info: RunInfo, attempt: AttemptDir) -> str:
+    return f"slurm-launch-{info.id}-{attempt.number}"
+
+
+def check_expressible(path: str) -> None:
+    if "\\" in path or "\n" in path:
+        raise UsageError(f"Slurm cannot write to a path with a backslash or a line break: {path}")
+
+
+def sbatch_options(info: RunInfo, options: RunOptions, attempt: AttemptDir, exclude: Sequence[str]) -> list[str]:
+    words = [
+        f"--job-name={job_name(info, attempt)}",
+        f"--chdir={info.directory}",
+        f"--output={str(attempt.log).replace('%', '%%')}",
+        "--open-mode=append",
+        "--no-requeue",  # The client retries, since only it knows what is worth retrying.
+        *(f"--{key}={options.given[key]}" for key in _PASSED_ON if key in options.given),
+        *options.sbatch_arg,
+    ]
+    if exclude:
+        # sbatch keeps only the last --exclude, so ours repeats the user's.
+        theirs = re.findall(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)", " ".join(options.sbatch_arg))
+        words.append(f"--exclude={','.join([*theirs[-1:], *exclude])}")
+    return words
+
+
+def _directive(word: str) -> str:
+    """sbatch reads #SBATCH lines by rules of its own: double quotes, with backslash escapes."""
+    if re.fullmatch(r"[\w@%+=:,./\[\]-]+", word, re.ASCII):
+        return word
+    return '"' + re.sub(r'([\\"])', r"\\\1", word) + '"'
+
+
+def batch_script(info: RunInfo, options: RunOptions, attempt: AttemptDir, exclude: Sequence[str] = ()) -> str:
+    lines = ["#!/bin/bash"]
+    for word in sbatch_options(info, options, attempt, exclude):
+        if word.startswith("-"):
+            lines.append(f"#SBATCH {_directive(word)}")
+        else:
+            lines[-1] += f" {_directive(word)}"
+    # The comment comes after a command, where sbatch has stopped looking for directives.
+    launch = [str(attempt.run.launch_script), "_supervise", str(attempt.run.path), str(attempt.number)]
+    lines += ["", "set -e", "# The supervisor starts this on every rank:"]
+    lines += [f"#   {line}" for line in shlex.join(info.command).splitlines()]
+    return "\n".join([*lines, f"exec /bin/bash {shlex.join(launch)}", ""])
+
+
+def parse_job(output: str) -> JobRef | None:
+    """A site's wrapper may print anything around the id."""
+    found = re.findall(r"^\s*(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", output, re.MULTILINE)
+    return JobRef(*found[-1]) if found else None
+
+
+class SlurmScheduler:
+    def __init__(
+        self, info: RunInfo, options: RunOptions, say: Callable[[str], None], cancelled: Callable[[], bool]
+    ) -> None:
+        self._info = info
+        self._options = options
+        self._say = say
+        self._cancelled = cancelled
+        self._queries = best_queries()
+
+    def submit(self, attempt: AttemptDir, exclude: Sequence[str]) -> JobRef:
+        write_atomically(attempt.script, os.fsencode(batch_script(self._info, self._options, attempt, exclude)))
+        # Options go on the command line too, because SBATCH_* variables beat #SBATCH lines.
+        argv = ["sbatch", "--parsable", *sbatch_options(self._info, self._options, attempt, exclude)]
+        deadline = Deadline(self._options.queue_timeout or SUBMIT_PATIENCE)
+        pause, in_doubt, words = 1.0, False, ""
+        while True:
+            if not in_doubt:
+                reply = call([*argv, str(attempt.script)])
+                if not reply.returncode and (job := parse_job(reply.stdout)):
+                    return job
+                words = reply.stderr.strip() or reply.stdout.strip()
+                in_doubt = not reply.returncode or bool(UNREACHABLE.search(words))
+                if not in_doubt and not _FOR_NOW.search(words):
+                    raise UsageError(f"Slurm refused the job:\n{words}")
+                self._say(f"sbatch did not confirm the job: {words}")
+            cancelled = wait_until(self._cancelled, pause)
+            if in_doubt:
+                # The job may be queued. Submit again only once the controller says that it is not.
+                answered, job = self._search(attempt)
+                if job:
+                    return job
+                if answered and not reply.returncode:
+                    raise UsageError(f"sbatch succeeded but queued no job:\n{words}")
+                in_doubt = not answered
+            if cancelled:
+                raise LaunchError(Outcome.CANCELLED, "cancelled before the job was queued")
+            if deadline.passed:
+                raise LaunchError(Outcome.INFRASTRUCTURE, f"Slurm did not take the job in time:\n{words}")
+            pause = min(pause * 2, 60, max(1.0, deadline.left))
+
+    def _search(self, attempt: AttemptDir) -> tuple[bool, JobRef | None]:
+        name = job_name(self._info, attempt)
+        reply = call(["squeue", "-h", "--all", "--states=all", f"--name={name}", "-o", "%A"])
+        return not reply.returncode, attempt.job() or parse_job(reply.stdout)
+
+    def find(self, attempt: AttemptDir) -> JobRef | None:
+        return self._search(attempt)[1]
+
+    def status(self, job: JobRef) -> JobStatus:
+        return self._queries.status(job)
+
+    def cancel(self, job: JobRef) -> bool:
+        return self._queries.cancel(job)
+
+    def dead_nodes(self, job: JobRef, nodes: Sequence[str]) -> tuple[str, ...]:
+        reply = call(["sinfo", *on_cluster(job), "-h", "--all", "--states=down,no_respond,fail", "-o", "%N"])
+        down = {node for row in reply.stdout.split() for node in expand_hostlist(row)}
+        return tuple(node for node in nodes if node in down)

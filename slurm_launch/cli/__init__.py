@@ -1,0 +1,66 @@
+"""Arguments in, exit code out. Only the command that was asked for is imported."""
+
+import sys
+from collections.abc import Sequence
+
+from slurm_launch import __version__
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError, disk_error
+
+# Each command's module and function. Those with an underscore are how the programs start each other.
+_COMMANDS = {
+    "run": "run.run",
+    "script": "run.script",
+    "shard": "run.shard",
+    "exec": "entry.execute",
+    "attach": "runs.attach",
+    "status": "runs.status",
+    "cancel": "runs.cancel",
+    "report": "runs.report",
+    "doctor": "upkeep.doctor",
+    "clean": "upkeep.clean",
+    "_follow": "runs.follow",
+    "_submit": "runs.submit",
+    "_supervise": "internal.supervise",
+    "_steward": "internal.steward",
+    "_rank": "internal.rank",
+    "_wrapper": "internal.wrapper",
+    "_probe": "internal.probe",
+}
+_USAGE = """usage: slurm-launch COMMAND [OPTIONS]
+
+  run    [OPTIONS] -- COMMAND...   submit, follow, report
+  exec   [OPTIONS] -- COMMAND...   the per-rank entrypoint, under srun
+  script [OPTIONS] -- COMMAND...   stage a run and print its sbatch script; submit nothing
+  shard  [OPTIONS] -- COMMAND...   print the tests that a run would select; submit nothing
+  attach RUN_DIR                   follow a run to its end, retries included
+  status RUN_DIR                   say how far a run is
+  cancel RUN_DIR                   end a run and write its results
+  report RUN_DIR...                write the results again, or merge those of shards
+  doctor [OPTIONS]                 check the cluster with a small job
+  clean  [OPTIONS]                 remove old runs and cached installs
+
+`slurm-launch COMMAND --help` lists a command's options."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code. Call it from the main thread."""
+    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    try:
+        if name in ("-h", "--help", "--version"):
+            print(f"slurm-launch {__version__}" if name == "--version" else _USAGE)
+            return 0
+        if name not in _COMMANDS:
+            raise UsageError(f"{f'unknown command {name!r}' if name else 'no command'}\n{_USAGE}")
+        module, function = _COMMANDS[name].split(".")
+        outcome: Outcome = getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(words)
+        return outcome.value
+    except (LaunchError, OSError) as caught:
+        error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+        sys.stderr.write(f"slurm-launch: {error}\n")
+        return error.outcome.value
+    except KeyboardInterrupt:
+        return Outcome.CANCELLED.value
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stderr.write("slurm-launch: internal error; please report the traceback above\n")
+        return Outcome.INTERNAL_ERROR.value

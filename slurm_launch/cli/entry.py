@@ -1,0 +1,41 @@
+"""`slurm-launch exec`."""
+
+import os
+from collections.abc import Sequence
+
+from slurm_launch.cli.arguments import parse
+from slurm_launch.core.nodedir import NodeDir, user_root
+from slurm_launch.core.options import ExecOptions
+from slurm_launch.core.outcome import Outcome, UsageError
+from slurm_launch.rank.barrier import Aborted
+from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
+from slurm_launch.rank.identity import identify, job_key
+from slurm_launch.rank.install import Site
+
+_IMAGE_VARIABLES = (
+    "APPTAINER_CONTAINER",
+    "SINGULARITY_CONTAINER",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_pyxis_container_image",
+)
+
+
+def execute(words: Sequence[str]) -> Outcome:
+    given, command = parse("exec", words, [ExecOptions], "-- COMMAND...")
+    options, env = ExecOptions(given), os.environ
+    if not command:
+        raise UsageError("no command; write it after --, as in: slurm-launch exec -- pytest tests/")
+    identity, job = identify(env), job_key(env)
+    step = f"step{env.get('SLURM_STEP_ID', os.getpid())}-{options.barrier_name}"
+    workspace = os.path.abspath(options.workspace or env.get("SLURM_SUBMIT_DIR") or ".")
+    barrier = os.path.join(workspace, ".slurm-launch", "exec", job, step)
+    node_dir = NodeDir(user_root(options.node_dir, env), identity.node)
+    # A rank that is alone needs no shared directory, so it touches none.
+    log = os.path.join(barrier if identity.size > 1 else node_dir.path, f"install-{identity.node}.log")
+    image = next(filter(None, map(env.get, _IMAGE_VARIABLES)), "")
+    site = Site(identity.node, node_dir, job, f"{job}-{step}", log, image)
+    try:
+        become(command, Entrypoint(Entry(options, identity, site, barrier, command)).arrive())
+    except Aborted as error:
+        # Every rank says why it exits, but only one gives the details.
+        say(str(error) if error.ours else f"rank {identity.rank}: {str(error).splitlines()[0]}")
+        return error.outcome

@@ -1,0 +1,46 @@
+"""The programs that slurm-launch starts for itself. Their arguments are no interface."""
+
+from collections.abc import Sequence
+
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.step import StepSpec
+
+
+def supervise(words: Sequence[str]) -> Outcome:
+    from slurm_launch.core.rundir import RunDir
+    from slurm_launch.job import supervisor
+
+    return supervisor.supervise(RunDir(words[0]).attempt(int(words[1])))
+
+
+def steward(words: Sequence[str]) -> Outcome:
+    from slurm_launch.rank.steward import Steward
+
+    Steward(StepSpec.read(words[0])).run()
+    return Outcome.PASSED
+
+
+def rank(words: Sequence[str]) -> Outcome:
+    from slurm_launch.rank.parent import Parent
+
+    if len(words) > 1:
+        from slurm_launch.rank.wrapper import restore_environment
+
+        restore_environment(words[1])
+    Parent(StepSpec.read(words[0])).run()
+    return Outcome.PASSED
+
+
+def wrapper(words: Sequence[str]) -> Outcome:
+    from slurm_launch.rank.wrapper import enter_wrapper
+
+    enter_wrapper(*words)
+
+
+def probe(words: Sequence[str]) -> Outcome:
+    from pathlib import Path
+
+    from slurm_launch.rank import probe
+
+    probe.probe(Path(words[0]), words[1])
+    return Outcome.PASSED

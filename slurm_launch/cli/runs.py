@@ -1,0 +1,102 @@
+"""The commands that take a run directory."""
+
+import json
+from collections.abc import Sequence
+
+from slurm_launch.cli.arguments import parse
+from slurm_launch.client import session
+from slurm_launch.client.console import Console
+from slurm_launch.client.follow import Follower, Interrupts
+from slurm_launch.client.inspection import report as write_report
+from slurm_launch.client.inspection import status_of
+from slurm_launch.client.remote import RemoteRun, remote_of
+from slurm_launch.core.options import Options, Raw, filled, optional, switch
+from slurm_launch.core.outcome import Outcome, UsageError
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.report.text import counts_text, summary_text
+
+
+class StatusOptions(Options):
+    json = switch("print one JSON object")
+
+
+class CancelOptions(Options):
+    quiet = switch("print nothing")
+
+
+class ReportOptions(Options):
+    output = optional(filled, "DIR", "where the results go; needed to merge several runs", "-o")
+
+
+def _one_run(name: str, words: Sequence[str], *kinds: type[Options]) -> tuple[dict[str, Raw], RunDir]:
+    given, paths = parse(name, words, kinds, "RUN_DIR")
+    if len(paths) != 1:
+        raise UsageError(f"`{name}` takes one run directory")
+    run = RunDir(paths[0])
+    run.info()
+    return given, run
+
+
+def attach(words: Sequence[str]) -> Outcome:
+    return session.attach(_one_run("attach", words)[1], Console(), Interrupts())
+
+
+def cancel(words: Sequence[str]) -> Outcome:
+    given, run = _one_run("cancel", words, CancelOptions)
+    interrupts = Interrupts()
+    interrupts.request()
+    outcome = session.attach(run, Console(quiet=True), interrupts)
+    if remote_of(run):
+        raise UsageError(f"the far side did not confirm the cancel; see {run.result}")
+    Console(CancelOptions(given).quiet).say(f"the run is over, with outcome {outcome.label}; results: {run.path}")
+    return Outcome.PASSED
+
+
+def status(words: Sequence[str]) -> Outcome:
+    given, run = _one_run("status", words, StatusOptions)
+    console, as_json = Console(), StatusOptions(given).json
+    if remote := remote_of(run):
+        return Outcome(RemoteRun(run, remote, console, Interrupts()).command("status", *["--json"] * as_json))
+    found = status_of(run)
+    if as_json:
+        console.line(json.dumps(found))
+        return Outcome.PASSED
+    shown = {**found, "counts": counts_text(found["counts"]), "attempts": len(found["attempts"])}
+    for key in (
+        "state",
+        "reason",
+        "expected_start",
+        "job_id",
+        "attempts",
+        "running",
+        "counts",
+        "outcome",
+        "cause",
+    ):
+        if shown.get(key):
+            console.line(f"{key.replace('_', ' ')}: {shown[key]}")
+    return Outcome.PASSED
+
+
+def report(words: Sequence[str]) -> Outcome:
+    given, paths = parse("report", words, [ReportOptions], "RUN_DIR...")
+    if not paths:
+        raise UsageError("`report` takes one or more run directories")
+    output = ReportOptions(given).output
+    verdict = write_report([RunDir(path) for path in paths], RunDir(output) if output else None)
+    Console().line(summary_text(verdict))
+    return verdict.outcome
+
+
+def follow(words: Sequence[str]) -> Outcome:
+    """The far side of --ssh. The near side writes the results, with its own paths."""
+    follower = Follower(RunDir(words[0]), Console(), Interrupts())
+    follower.view.introduce()
+    follower.follow()
+    return Outcome.PASSED
+
+
+def submit(words: Sequence[str]) -> Outcome:
+    run = RunDir(words[0])
+    job = Follower(run, Console(quiet=True), Interrupts()).ensure_submitted(run.attempt(1))
+    return Outcome.PASSED if job else Outcome.INFRASTRUCTURE

@@ -1,0 +1,1 @@
+"""The client: stage, submit, follow, retry, cancel, clean."""

@@ -1,0 +1,69 @@
+"""Remove old runs, markers and installs. Only what is provably ours and provably idle."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from slurm_launch.backends.base import Phase
+from slurm_launch.client.inspection import job_status, look_at
+from slurm_launch.core.files import listing
+from slurm_launch.core.nodedir import IN_USE, remove_if_unused, remove_tree
+from slurm_launch.core.outcome import LaunchError
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.core.spec import JobRef
+
+
+def _our_directories(parent: Path) -> Iterator[Path]:
+    for path in sorted(parent / name for name in listing(parent)):
+        if path.is_dir() and not path.is_symlink() and path.stat().st_uid == os.getuid():
+            yield path
+
+
+class Cleaner:
+    def __init__(self, older_than: float, dry_run: bool, say: Callable[[str], None]) -> None:
+        self._before = time.time() - older_than
+        self._dry_run = dry_run
+        self._say = say
+        self.removed = 0
+
+    def _consider(self, path: Path, witness: Path, remove_if_idle: Callable[[Path], bool]) -> None:
+        try:
+            if witness.stat().st_mtime > self._before:
+                return
+            removed = remove_if_idle(path)
+        except (OSError, LaunchError) as error:
+            self._say(f"kept {path}: {error}")
+            return
+        self.removed += removed
+        self._say(f"{'would remove' if self._dry_run else 'removed'} {path}" if removed else f"kept {path}: in use")
+
+    def _remove(self, path: Path) -> bool:
+        if not self._dry_run:
+            remove_tree(str(path))
+        return True
+
+    def clean_runs(self, parent: Path) -> None:
+        for path in _our_directories(parent):
+            if RunDir(path).info_file.is_file():
+                self._consider(path, path, self._remove_run)
+        for path in _our_directories(parent / "exec"):
+            self._consider(path, path, self._remove_markers)
+
+    def _remove_run(self, path: Path) -> bool:
+        run = RunDir(path)
+        # A run that is staged or between attempts may have a client at work on it just now.
+        state = look_at(run)[1]
+        idle = state == "finished" or (state in ("staged", "interrupted") and path.stat().st_mtime < time.time() - 3600)
+        return idle and not run.remote_file.exists() and self._remove(path)
+
+    def _remove_markers(self, path: Path) -> bool:
+        job = re.fullmatch(r".+-(\d+)\.\d+", path.name)
+        return bool(job and job_status(JobRef(job[1])).phase is Phase.ENDED) and self._remove(path)
+
+    def clean_installs(self, root: Path) -> None:
+        for node in _our_directories(root):
+            for entry in _our_directories(node):
+                if entry.name.startswith(("job-", "cached-", "trash-")) and (entry / IN_USE).is_file():
+                    self._consider(entry, entry / IN_USE, lambda path: remove_if_unused(str(path), self._dry_run))

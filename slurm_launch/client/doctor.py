@@ -1,0 +1,99 @@
+"""Check a cluster with a small real job, and give a remedy for each fault."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_launch.backends.slurm_commands import call
+from slurm_launch.core.files import tail
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.report.text import findings_text
+from slurm_launch.report.verdict import Verdict
+
+_NETWORK_FILESYSTEMS = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|panfs|wekafs|fuse")
+# What a failed job's cause says, which check that fails, and the remedy.
+_FAULTS = (
+    ("shared with", "workspace", "run from a directory that every node mounts, or set --run-dir to one"),
+    ("--python", "Python", "install Python 3.11 or newer on the nodes, and name it with --python"),
+    ("reach the supervisor", "TCP", "open the ephemeral ports between nodes, or set --supervisor-host"),
+    ("node directory", "node directory", "set --node-dir to a local disk that you can write to"),
+    ("", "job", "mend the cause above, and run doctor again"),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    found: str
+    remedy: str = ""  # Set if it is a fault,
+    fatal: bool = True  # or, with this unset, only worth knowing.
+
+    def __str__(self) -> str:
+        mark = "ok" if not self.remedy else "FAULT" if self.fatal else "note"
+        return f"{mark:6}{self.name}: {self.found}" + (f"\n      remedy: {self.remedy}" if self.remedy else "")
+
+
+def slurm_checks(mpi: str) -> Iterator[Check]:
+    yield Check("Slurm", call(["sbatch", "--version"]).stdout.strip())
+    reply = call(["srun", "--mpi=list"])
+    plugins = sorted(set(re.findall(r"\b(none|pmi2|pmix\w*|cray_shasta)\b", reply.stdout + reply.stderr)))
+    remedy = "" if mpi in plugins else f"there is no {mpi}: choose another with --mpi, or have Slurm built with it"
+    yield Check("MPI plugins", ", ".join(plugins) or reply.stderr.strip(), remedy)
+
+
+def job_checks(verdict: Verdict) -> Iterator[Check]:
+    ledger = verdict.ledgers[0]
+    if verdict.outcome is not Outcome.PASSED:
+        name, remedy = next((name, remedy) for words, name, remedy in _FAULTS if words in verdict.cause)
+        details = findings_text(verdict.problems[0].findings) if name == "job" else ""
+        yield Check(name, f"{verdict.cause}\n{details}".strip(), remedy)
+        return
+    step = list(ledger.steps.values())[-1]
+    logs = (tail(ledger.run.rank_log(step.step, rank), 1 << 16) for rank in range(len(step.hosts)))
+    ranks = [json.loads(log.rpartition("\n")[2]) for log in logs]
+    yield _workspace(ranks[0], len(set(step.hosts)))
+    yield _node_directory(ranks, pretend=ledger.info.backend == "local")
+    yield Check("Python", ", ".join(sorted({rank["python"] for rank in ranks})))
+    yield Check("TCP", f"all {len(ranks)} ranks reached the supervisor")
+    yield _allreduce(ranks)
+
+
+def _workspace(first: dict[str, Any], nodes: int) -> Check:
+    if nodes < 2:
+        return Check("workspace", "not checked on one node", "run doctor with -N 2", fatal=False)
+    listed, looked_up = first["listed"], first["looked_up"]
+    if listed is None:
+        return Check("workspace", "a new file did not show on another node", _FAULTS[0][2])
+    found = f"shared; a new file shows on another node in {listed:.3f}s in a listing"
+    found += f", and in {looked_up:.3f}s by name" if looked_up is not None else ", and much later by name"
+    return Check(
+        "workspace",
+        found,
+        "the barrier will be as slow; use a faster filesystem" if listed > 2 else "",
+        False,
+    )
+
+
+def _node_directory(ranks: Sequence[dict[str, Any]], pretend: bool) -> Check:
+    kinds = sorted({rank["filesystem"] for rank in ranks})
+    found = f"{ranks[0]['root']} on {', '.join(kinds)}"
+    if (ranks[-1]["sees_first"] and not pretend) or any(map(_NETWORK_FILESYSTEMS.match, kinds)):
+        return Check("node directory", f"{found} is not local", "set --node-dir to a disk inside each node")
+    return Check("node directory", f"{found} is local and lockable")
+
+
+def _allreduce(ranks: Sequence[dict[str, Any]]) -> Check:
+    answers = {rank["allreduce"] for rank in ranks}
+    if answers == {str(len(ranks))}:
+        return Check("MPI", f"an allreduce through mpi4py reached all {len(ranks)} ranks")
+    if "" in answers:
+        return Check(
+            "MPI",
+            "not checked: mpi4py is not installed",
+            "give doctor the run's --requirements or --source",
+            False,
+        )
+    found = "each rank was alone in its world" if answers == {"1"} else f"the allreduce failed: {max(answers, key=len)}"
+    return Check("MPI", found, "Open MPI needs --mpi=pmix; MPICH and Intel MPI need --mpi=pmi2")

@@ -1,0 +1,76 @@
+"""Look at a run without driving it: `status` and `report`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from slurm_launch.backends.base import JobStatus, Phase
+from slurm_launch.backends.local import ProcessScheduler
+from slurm_launch.backends.pyslurm_queries import best_queries
+from slurm_launch.client.endings import ending_of
+from slurm_launch.client.follow import is_over
+from slurm_launch.core.files import is_listed, listing, tail
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.core.spec import JobRef
+from slurm_launch.report.ledger import Ledger
+from slurm_launch.report.publish import publish, result_of
+from slurm_launch.report.verdict import Verdict, decide, merge
+
+
+def job_status(job: JobRef) -> JobStatus:
+    with suppress(UsageError):  # No Slurm here: the directory was copied from elsewhere.
+        return (ProcessScheduler() if job.host else best_queries()).status(job)
+    return JobStatus(Phase.UNKNOWN, reason="there is no Slurm on this machine")
+
+
+def look_at(run: RunDir) -> tuple[Ledger, str, JobStatus | None]:
+    """The state is finished, interrupted (it waits for `attach`), staged, or the job's phase."""
+    ledger = Ledger(run)
+    ledger.read()
+    if is_over(ledger):
+        return ledger, "finished", None
+    attempt = (run.attempts() or [run.attempt(1)])[-1]
+    job = attempt.job()
+    if not job:
+        return ledger, "interrupted" if attempt.number > 1 else "staged", None
+    status = job_status(job)
+    ledger.read()
+    if is_over(ledger):
+        return ledger, "finished", None
+    if status.phase is not Phase.ENDED:
+        return ledger, status.phase.value, status
+    began = attempt.restarts()
+    start = ledger.open_start(attempt.number, max(began, default=0))
+    log = tail(attempt.log) if is_listed(attempt.log) else None
+    start.conclusion, start.ended = ending_of(start.conclusion, bool(began), status, log, str(run.path)), True
+    return ledger, "finished" if is_over(ledger) else "interrupted", status
+
+
+def status_of(run: RunDir) -> dict[str, Any]:
+    ledger, state, status = look_at(run)
+    found = result_of(decide(ledger))
+    if state != "finished":
+        job = run.attempts() and run.attempts()[-1].job()
+        found |= {"outcome": None, "exit_code": None, "cause": "", "job_id": job.id if job else None}
+    running = ledger.last.running if ledger.last and state == "running" else ""
+    waiting = {"reason": status.reason, "expected_start": status.start} if status and state == "pending" else {}
+    return {"state": state, "running": running or None, **waiting, **found}
+
+
+def report(runs: Sequence[RunDir], target: RunDir | None) -> Verdict:
+    verdicts = []
+    for run in runs:
+        ledger, state, _ = look_at(run)
+        if state in ("pending", "running") or is_listed(run.remote_file):
+            raise UsageError(f"the run in {run.path} is not over; `attach` waits for it")
+        verdicts.append(decide(ledger))
+    if len(runs) > 1 and not target:
+        raise UsageError("name a directory for the merged result with --output")
+    if target and "run.json" in listing(target.path):
+        raise UsageError(f"--output {target.path} is a run directory; its results would be lost")
+    verdict = merge(verdicts) if len(runs) > 1 else verdicts[0]
+    target = target or runs[0]
+    target.path.mkdir(parents=True, exist_ok=True)
+    publish(verdict, target, users_junit=False)
+    return verdict

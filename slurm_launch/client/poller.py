@@ -1,0 +1,44 @@
+"""Ask about a job without burdening the controller, and without waiting for it."""
+
+from collections.abc import Callable
+
+from slurm_launch.backends.base import JobStatus, Scheduler
+from slurm_launch.core.background import Background
+from slurm_launch.core.clock import Deadline
+from slurm_launch.core.spec import JobRef
+
+_OPENING = (1.0, 2.0, 4.0)
+_PROCESS_INTERVAL = 0.1
+
+
+def pause_before(question: int, elapsed: float) -> float:
+    """A few early questions catch a job that fails at once. Then at most one in 5 s, and ever fewer."""
+    return _OPENING[question] if question < len(_OPENING) else min(max(5.0, elapsed / 20), 60.0)
+
+
+class Poller:
+    def __init__(self, scheduler: Callable[[], Scheduler], job: JobRef) -> None:
+        self._scheduler = scheduler
+        self._job = job
+        self._question: Background[JobStatus] | None = None
+        self.start_over(at_once=False)
+
+    def start_over(self, at_once: bool) -> None:
+        """The run directory has shown that the job's state is about to change."""
+        self._asked, self._age = 0, Deadline(0)
+        self._next = Deadline(0 if at_once else self._pause())
+
+    def _pause(self) -> float:
+        return _PROCESS_INTERVAL if self._job.host else pause_before(self._asked, self._age.elapsed)
+
+    def answer(self) -> JobStatus | None:
+        """Each answer is returned once."""
+        if self._question and self._question.done:
+            question, self._question = self._question, None
+            self._asked += 1
+            self._next = Deadline(self._pause())
+            return question.result()
+        if not self._question and self._next.passed:
+            scheduler = self._scheduler()
+            self._question = Background(lambda: scheduler.status(self._job))
+        return None

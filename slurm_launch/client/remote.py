@@ -1,0 +1,188 @@
+"""--ssh: copy the working tree and the run to a machine that has Slurm, and bring the results back."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+import tempfile
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from slurm_launch.backends.sbatch import check_expressible
+from slurm_launch.client.console import Console
+from slurm_launch.client.follow import Interrupts, is_over
+from slurm_launch.client.ssh import Abandoned, Remote, Ssh
+from slurm_launch.client.stage import launch_script
+from slurm_launch.core.codec import encode
+from slurm_launch.core.files import write_atomically
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.core.rundir import DEFAULT_PARENT, RunDir, read_record
+from slurm_launch.report.ledger import Ledger
+
+MAX_TREE_BYTES = 20 << 30
+_FIRST_CONTACT = 5.0  # A host that has never answered is more likely misspelt than restarting.
+_NEVER_COPIED = (
+    ".git",
+    ".hg",
+    DEFAULT_PARENT,
+    "__pycache__",
+    ".pytest_cache",
+    ".mypy_cache",
+    ".ruff_cache",
+    ".tox",
+)
+_LOOK = """
+import json
+if sys.version_info < (3, 11):
+    sys.stderr.write("Python %d.%d is too old" % sys.version_info[:2]); sys.exit(4)
+parent = os.path.realpath(os.path.expanduser(sys.argv[1]))
+os.makedirs(parent, exist_ok=True)
+print(json.dumps([parent, sys.executable]))
+"""
+_UNPACK = """
+import shutil, tarfile
+home = sys.argv[1]
+if not os.path.isdir(home):
+    partial = "%s.partial-%d" % (home, os.getpid())
+    os.mkdir(partial, 0o700)
+    try:
+        with tarfile.open(fileobj=sys.stdin.buffer, mode="r|gz") as archive:
+            archive.extraction_filter = lambda member, path: member
+            archive.extractall(partial)
+        if not os.path.isfile(partial + "/run/run.json"):
+            sys.exit("the copy was cut short")
+        os.rename(partial, home)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+"""
+_PACK = """
+import tarfile
+run = sys.argv[1] + "/run"
+with tarfile.open(fileobj=sys.stdout.buffer, mode="w|gz") as archive:
+    for name in set(os.listdir(run)) & {"attempts", "logs", "artifacts"}:
+        archive.add(os.path.join(run, name), name)
+"""
+_REMOVE = "import shutil; os.path.isdir(sys.argv[1]) and shutil.rmtree(sys.argv[1])"
+
+
+def remote_of(run: RunDir) -> Remote | None:
+    """Set from the upload until the results are back."""
+    return read_record(Remote, run.remote_file)
+
+
+def upload(run: RunDir, console: Console, interrupts: Interrupts) -> Remote:
+    info, options = run.info(), run.spec().options
+    ssh = Ssh(Remote(options.ssh or "", options.ssh_arg, options.python or "python3", ""), console, interrupts)
+    try:
+        with ssh.script(_LOOK, options.ssh_dir, patience=_FIRST_CONTACT) as answer:
+            parent, python = json.load(answer)
+        ssh.remote = replace(ssh.remote, home=f"{parent}/{info.id}")
+        check_expressible(ssh.remote.home)
+        with tempfile.TemporaryFile(buffering=0) as bundle:
+            rewritten = {
+                run.launch_script: launch_script(options.python, python),
+                run.info_file: encode(replace(info, directory=f"{ssh.remote.home}/tree")),
+            }
+            _pack(bundle, run, rewritten)
+            console.say(
+                f"copying the working tree ({bundle.tell() / 1e6:.1f} MB) to {ssh.remote.host}:{ssh.remote.home}"
+            )
+            ssh.script(_UNPACK, ssh.remote.home, source=bundle).close()
+    except Abandoned:
+        raise LaunchError(Outcome.CANCELLED, "the run was cancelled") from None
+    write_atomically(run.remote_file, encode(ssh.remote))
+    return ssh.remote
+
+
+def _pack(bundle: IO[bytes], run: RunDir, rewritten: dict[Path, bytes]) -> None:
+    size = 0
+
+    def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        nonlocal size
+        top, _, name = member.name.partition("/")
+        path = Path(name).absolute()
+        if top == "tree" and name:
+            # Other runs hold secrets, and a virtual environment works only where it was made.
+            is_run = (path / "run.json").exists() and (path / "private").exists()
+            if path.name in _NEVER_COPIED or is_run or (path / "pyvenv.cfg").exists():
+                return None
+        elif run.path / name in rewritten:
+            return None
+        if (size := size + member.size) > MAX_TREE_BYTES:
+            raise UsageError(f"the working tree is larger than the limit of {MAX_TREE_BYTES >> 30} GB for --ssh")
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        return member
+
+    with tarfile.open(fileobj=bundle, mode="w:gz", compresslevel=1) as archive:
+        archive.add(".", "tree", filter=wanted)
+        archive.add(run.path, "run", filter=wanted)
+        for path, data in rewritten.items():
+            member = tarfile.TarInfo(f"run/{path.relative_to(run.path)}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+class RemoteRun:
+    def __init__(self, run: RunDir, remote: Remote, console: Console, interrupts: Interrupts) -> None:
+        self._run = run
+        self._console = console
+        self._interrupts = interrupts
+        self._ssh = Ssh(remote, console, interrupts)
+        self._home = remote.home
+        self._far = RunDir(f"{remote.home}/run")
+
+    def command(self, name: str, *words: str, after_cancel: float = 9.0) -> int:
+        launcher = ["-I", "-X", "utf8", str(self._far.launcher), name, *words, str(self._far.path)]
+        code, errors = self._ssh.call(launcher, after_cancel=after_cancel)
+        if code and errors:
+            self._console.line(errors)
+        return code
+
+    def follow(self) -> Ledger:
+        """Following is safe to repeat: the far side's run directory knows its job."""
+        try:
+            try:
+                code = self.command("_follow", after_cancel=0)
+            except Abandoned:
+                code = self.command("cancel", "--quiet")
+            return self._bring_back(code)
+        except Abandoned:
+            raise LaunchError(
+                Outcome.CANCELLED,
+                f"{self._ssh.remote.host} did not confirm the cancel; `cancel` the run again",
+            ) from None
+
+    def _bring_back(self, code: int) -> Ledger:
+        run = self._run
+        with (
+            self._ssh.script(_PACK, self._home) as answer,
+            tarfile.open(fileobj=answer, mode="r|gz") as archive,
+        ):
+            for member in archive:
+                name = PurePosixPath(member.name)
+                content = member.isfile() and archive.extractfile(member)
+                if content and not name.is_absolute() and ".." not in name.parts:
+                    (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+                    with open(run.path / name, "wb") as target:
+                        shutil.copyfileobj(content, target)
+        ledger = Ledger(run)
+        ledger.read()
+        if not is_over(ledger):
+            outcome = Outcome.USAGE_ERROR if code == Outcome.USAGE_ERROR.value else Outcome.INFRASTRUCTURE
+            raise LaunchError(
+                outcome, f"the client on {self._ssh.remote.host} ended with status {code} before the run did"
+            )
+        theirs = PurePosixPath(ledger.plan.junit_path)
+        inside = theirs.is_relative_to(f"{self._home}/tree")
+        ours = os.path.join(ledger.info.directory, theirs.relative_to(f"{self._home}/tree")) if inside else ""
+        ledger.plan = replace(ledger.plan, junit_path=ours)
+        return ledger
+
+    def clean_up(self) -> None:
+        self._run.remote_file.unlink(missing_ok=True)
+        try:
+            self._ssh.script(_REMOVE, self._home, patience=0).close()
+        except (LaunchError, Abandoned):
+            self._console.say(f"warning: could not remove {self._home} on {self._ssh.remote.host}")

@@ -1,0 +1,45 @@
+"""Read the files that choose tests. They are read here, once, so that a bad one costs no job."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from slurm_launch.core.files import read_user_text
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.run_options import RunOptions
+from slurm_launch.core.spec import Selection
+from slurm_launch.core.testlist import Rule, parse_rules
+
+_PYTEST_SPLIT = ("--splits", "--group", "--durations-path", "--splitting-algorithm", "--store-durations")
+
+
+def read_selection(options: RunOptions, command: Sequence[str]) -> Selection:
+    def rules(path: str, waives: bool) -> tuple[Rule, ...]:
+        return parse_rules(read_user_text(path), path, options.platform, waives=waives)
+
+    if bool(options.splits) != bool(options.group):
+        raise UsageError("--splits and --group go together")
+    if options.splits and options.group:
+        if options.group > options.splits:
+            raise UsageError(f"--group {options.group} is above --splits {options.splits}")
+        for flag in {word.partition("=")[0] for word in command}.intersection(_PYTEST_SPLIT):
+            raise UsageError(f"the command has pytest-split's {flag}, and slurm-launch has --splits; choose one")
+    return Selection(
+        rules(options.test_list, waives=False) if options.test_list else None,
+        tuple(rule for path in options.waives for rule in rules(path, waives=True)),
+        options.only,
+        options.splits or 0,
+        options.group or 0,
+        _durations(options.durations_path) if options.durations_path else {},
+    )
+
+
+def _durations(path: str) -> dict[str, float]:
+    try:
+        durations = dict(json.loads(read_user_text(path)))  # pytest-split once wrote a list of pairs.
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a JSON object of test ids and seconds: {error}") from None
+    for test, seconds in durations.items():
+        if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
+            raise UsageError(f"{path}: the duration of {test} is not a number of seconds")
+    return durations

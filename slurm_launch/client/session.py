@@ -1,0 +1,100 @@
+"""What `run`, `attach` and `cancel` do with a run directory, here or on the far side of --ssh."""
+
+from contextlib import suppress
+
+from slurm_launch.client.console import Console
+from slurm_launch.client.finish import finish
+from slurm_launch.client.follow import Follower, Interrupts
+from slurm_launch.client.request import Request
+from slurm_launch.client.stage import stage
+from slurm_launch.core.events import Concluded
+from slurm_launch.core.files import is_listed
+from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.report.ledger import Ledger
+from slurm_launch.report.verdict import Verdict, decide
+
+
+def start(request: Request, console: Console) -> Outcome:
+    run, options, interrupts = request.run, request.spec.options, Interrupts()
+    try:
+        stage(request)
+        if options.ssh:
+            from slurm_launch.client.remote import upload
+
+            upload(run, console, interrupts)
+    except (LaunchError, OSError) as error:
+        if not is_listed(run.info_file) or run.info().id != request.info.id:
+            raise
+        return _give_up(run, error, console)
+    return submit(run, console, interrupts) if options.detach else attach(run, console, interrupts)
+
+
+def run_quietly(request: Request) -> Verdict:
+    """For a command that makes its own report of the run."""
+    start(request, Console(quiet=True))
+    ledger = Ledger(request.run)
+    ledger.read()
+    return decide(ledger)
+
+
+def submit(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
+    """For --detach. The only line on success is the run directory, for a script to read."""
+    if is_listed(run.remote_file):
+        from slurm_launch.client.remote import RemoteRun, remote_of
+
+        remote = remote_of(run)
+        submitted = remote and not RemoteRun(run, remote, console, interrupts).command("_submit")
+    else:
+        submitted = Follower(run, Console(quiet=True), interrupts).ensure_submitted(run.attempt(1)) is not None
+    if not submitted or interrupts.since:
+        return attach(run, console, interrupts)
+    console.line(str(run.path))
+    return Outcome.PASSED
+
+
+def attach(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
+    if is_listed(run.remote_file):
+        return _attach_remote(run, console, interrupts)
+    follower = Follower(run, console, interrupts)
+    follower.view.introduce()
+    try:
+        follower.follow()
+    except OSError as error:
+        follower.abandon()
+        return _give_up(run, error, console)
+    return finish(follower.ledger, console)
+
+
+def _attach_remote(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
+    from slurm_launch.client.remote import RemoteRun, remote_of
+
+    remote = remote_of(run)
+    if not remote:
+        return attach(run, console, interrupts)
+    far = RemoteRun(run, remote, console, interrupts)
+    try:
+        ledger = far.follow()
+    except LaunchError as error:
+        # The job may live on, so nothing is recorded as final: a later `attach` can still pick it up.
+        return _give_up(run, LaunchError(error.outcome, f"{error}. `slurm-launch attach` picks the run up"), console)
+    outcome = finish(ledger, console)
+    far.clean_up()
+    return outcome
+
+
+def _give_up(run: RunDir, caught: LaunchError | OSError, console: Console) -> Outcome:
+    """A run that has a directory ends with results, as far as the disk allows."""
+    error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+    ledger = Ledger(run)
+    with suppress(OSError):
+        ledger.read()
+    start = ledger.last or ledger.open_start(1, 0)
+    start.conclusion, start.ended = Concluded(error.outcome, str(error)), True
+    try:
+        if not is_listed(run.remote_file):
+            run.attempt(start.attempt).path.mkdir(parents=True, exist_ok=True)
+            run.attempt(start.attempt).end(start.conclusion)
+        return finish(ledger, console)
+    except OSError:
+        raise error from None

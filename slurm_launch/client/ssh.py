@@ -1,0 +1,124 @@
+"""Commands on the far side, through the system's ssh and the user's own ssh config."""
+
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+from slurm_launch.client.console import Console
+from slurm_launch.client.follow import Interrupts
+from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.files import tail_of
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+
+RECONNECT_PATIENCE = 900.0
+_SSH_FAILED = 255
+_CANCEL_PATIENCE = 9.0
+# A login script may print anything, so a program's own output starts after this line.
+START = "--- slurm-launch ---"
+
+
+@dataclass(frozen=True)
+class Remote:
+    host: str
+    arguments: tuple[str, ...]
+    python: str
+    home: str  # This run's own directory there. It holds `tree` and `run`.
+
+
+class Abandoned(Exception):
+    """A cancel was asked for, and this call is not worth waiting for."""
+
+
+class Ssh:
+    def __init__(self, remote: Remote, console: Console, interrupts: Interrupts) -> None:
+        self.remote = remote
+        self._console = console
+        self._interrupts = interrupts
+
+    def _argv(self, words: Sequence[str]) -> list[str]:
+        # ssh takes the first value of an option, so the user's arguments win.
+        ours = [
+            "ServerAliveInterval=10",
+            "ConnectTimeout=20",
+            *([] if sys.stdin.isatty() else ["BatchMode=yes"]),
+        ]
+        options = [*self.remote.arguments, "-T", *(f"-o{option}" for option in ours)]
+        return ["ssh", *options, "--", self.remote.host, shlex.join([self.remote.python, *words])]
+
+    def call(
+        self,
+        words: Sequence[str],
+        source: IO[bytes] | None = None,
+        sink: IO[bytes] | None = None,
+        patience: float = RECONNECT_PATIENCE,
+        after_cancel: float = _CANCEL_PATIENCE,
+    ) -> tuple[int, str]:
+        """Run the far side's Python, again after each lost connection, so it must be safe to repeat."""
+
+        def abandoned() -> bool:
+            return bool(self._interrupts.since and self._interrupts.since.elapsed >= after_cancel)
+
+        outage, pause = Deadline(patience), 1.0
+        while True:
+            connection = Deadline(0)
+            code, errors = self._once(words, source, sink, abandoned)
+            if code != _SSH_FAILED:
+                return code, errors
+            if connection.elapsed > 60:
+                outage, pause = Deadline(patience), 1.0
+            if outage.passed:
+                raise LaunchError(Outcome.INFRASTRUCTURE, f"cannot reach {self.remote.host}: {errors}")
+            self._console.say(f"lost the connection to {self.remote.host}; trying again. {errors}")
+            if wait_until(abandoned, pause):
+                raise Abandoned
+            pause = min(2 * pause, 30)
+
+    def _once(
+        self,
+        words: Sequence[str],
+        source: IO[bytes] | None,
+        sink: IO[bytes] | None,
+        abandoned: Callable[[], bool],
+    ) -> tuple[int, str]:
+        for file in filter(None, (source, sink)):
+            file.seek(0)
+        if sink:
+            sink.truncate()
+        with tempfile.TemporaryFile() as errors:
+            try:
+                ssh = subprocess.Popen(
+                    self._argv(words), stdin=source or subprocess.DEVNULL, stdout=sink, stderr=errors
+                )
+            except FileNotFoundError:
+                raise UsageError("--ssh needs the ssh command on PATH") from None
+            # ssh's own keep-alive bounds this wait.
+            wait_until(lambda: ssh.poll() is not None or abandoned(), float("inf"))
+            if ssh.poll() is None or (ssh.returncode and abandoned()):
+                ssh.kill()
+                ssh.wait()
+                raise Abandoned
+            return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, tail_of(errors.fileno())
+
+    def script(
+        self,
+        code: str,
+        *arguments: str,
+        source: IO[bytes] | None = None,
+        patience: float = RECONNECT_PATIENCE,
+    ) -> IO[bytes]:
+        """Run Python code there, and return a file at the start of what it wrote."""
+        sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
+        program = f"import os, sys; print({START!r}, flush=True); exec({code!r})"
+        status, errors = self.call(["-c", program, *arguments], source, sink, patience)
+        if status:
+            hint = "; name a Python 3.11 or newer there with --python" if status in (4, 126, 127) else ""
+            outcome = Outcome.USAGE_ERROR if hint or "PermissionError" in errors else Outcome.INFRASTRUCTURE
+            raise LaunchError(outcome, f"on {self.remote.host}: {errors.rpartition(chr(10))[2]}{hint}")
+        sink.seek(0)
+        while (line := sink.readline()) and not line.endswith(f"{START}\n".encode()):
+            pass
+        return sink

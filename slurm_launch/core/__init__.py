@@ -1,0 +1,1 @@
+"""What the four programs agree on. Imports nothing else of ours."""

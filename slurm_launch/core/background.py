@@ -1,0 +1,29 @@
+"""A slow call, such as one to Slurm's controller, made while a loop keeps turning."""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Background(Generic[T]):
+    """A daemon thread, unlike those of concurrent.futures, never holds up the process's exit."""
+
+    def __init__(self, call: Callable[[], T], when_done: Callable[[], object] = lambda: None) -> None:
+        self.done = False
+        self._error: Exception | None = None
+        threading.Thread(target=self._run, args=(call, when_done), daemon=True).start()
+
+    def _run(self, call: Callable[[], T], when_done: Callable[[], object]) -> None:
+        try:
+            self._value = call()
+        except Exception as error:
+            self._error = error
+        self.done = True
+        when_done()
+
+    def result(self) -> T:
+        if self._error:
+            raise self._error
+        return self._value

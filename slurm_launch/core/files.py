@@ -1,0 +1,119 @@
+"""File operations that stay correct on a shared filesystem that caches."""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from slurm_launch.core.clock import Deadline
+from slurm_launch.core.outcome import UsageError
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+CACHE_PATIENCE = 65.0  # NFS remembers a miss for up to a minute.
+MAX_USER_FILE = 64 << 20
+
+
+def patiently(action: Callable[[], T], passing: tuple[int, ...] = (errno.ESTALE,)) -> T:
+    """Repeat `action` while it fails in a way that a cache expiring will cure."""
+    deadline = Deadline(CACHE_PATIENCE)
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in passing or deadline.passed:
+                raise
+        time.sleep(0.02)
+
+
+def listing(directory: StrPath) -> list[str]:
+    """List, don't stat: a look-up that missed keeps missing until the cache expires."""
+    try:
+        return patiently(lambda: os.listdir(directory))
+    except FileNotFoundError:
+        return []
+
+
+def is_listed(path: StrPath) -> bool:
+    directory, name = os.path.split(path)
+    return name in listing(directory or ".")
+
+
+def read_listed(path: StrPath, offset: int = 0, size: int = -1) -> bytes:
+    """Read a file that is known to exist. Opening it anew makes NFS check for new data."""
+
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    try:
+        return patiently(read)
+    except FileNotFoundError:
+        if not is_listed(path):
+            raise
+        return patiently(read, (errno.ESTALE, errno.ENOENT))
+
+
+@contextmanager
+def _draft(path: StrPath, data: bytes, directory: StrPath | None, mode: int) -> Iterator[str]:
+    draft = os.path.join(directory or os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+        yield draft
+    except OSError as error:
+        error.filename, error.filename2 = os.fspath(path), None
+        raise
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def write_atomically(path: StrPath, data: bytes, mode: int = 0o666) -> None:
+    with _draft(path, data, None, mode) as draft:
+        os.replace(draft, path)
+
+
+def write_once(path: StrPath, data: bytes, drafts: StrPath | None = None) -> bool:
+    """Link a complete file into place. Of all who try, on any node, exactly one gets True."""
+    with _draft(path, data, drafts, 0o666) as draft:
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            # NFS may resend a link whose reply was lost, and then refuse our own.
+            return os.stat(draft).st_nlink == 2
+        return True
+
+
+def tail_of(descriptor: int, size: int = 4000, start: int = 0) -> str:
+    end = os.fstat(descriptor).st_size
+    offset = max(start, end - size)
+    text = os.pread(descriptor, size, offset).decode(errors="replace")
+    return ("[...]" if offset > start else "") + text.rstrip()
+
+
+def tail(path: StrPath, size: int = 4000) -> str:
+    """The end of a log, for a message. A log that cannot be read must not hide that message."""
+    try:
+        with open(path, "rb") as file:
+            return tail_of(file.fileno(), size)
+    except OSError:
+        return ""
+
+
+def read_user_text(path: StrPath) -> str:
+    """A text file that a user wrote, with any byte-order mark and CRLF gone."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_USER_FILE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{os.fspath(path)} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_USER_FILE:
+        raise UsageError(f"{os.fspath(path)} is larger than the limit of {MAX_USER_FILE >> 20} MB")
+    return text

@@ -1,0 +1,66 @@
+"""A journal: JSON lines with one writer, the supervisor, and any number of readers."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from slurm_launch.core.codec import decode, encode_tagged
+from slurm_launch.core.events import Event
+from slurm_launch.core.files import read_listed
+from slurm_launch.core.outcome import LaunchError, Outcome
+
+_KINDS = {kind.__name__: kind for kind in get_args(Event)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    at: float  # Seconds since the supervisor started, on its clock.
+    event: Event
+
+
+class JournalWriter:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._start = time.monotonic()
+        self._pending = bytearray()
+
+    def add(self, event: Event) -> Entry:
+        entry = Entry(round(time.monotonic() - self._start, 3), event)
+        self._pending += encode_tagged(event, at=entry.at)
+        return entry
+
+    def flush(self, durably: bool = False) -> None:
+        """What a full disk refuses stays pending, so the file never has a gap."""
+        try:
+            while self._pending:
+                del self._pending[: os.write(self._descriptor, self._pending)]
+            if durably:
+                os.fsync(self._descriptor)
+        except OSError as error:
+            error.filename = str(self._path)
+            raise
+
+
+class JournalReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> list[Entry]:
+        """The entries that are new since the last call. A last line that is cut short waits."""
+        # NFS can show NUL bytes where data has not arrived yet.
+        data = read_listed(self._path, self._offset).partition(b"\0")[0]
+        whole = data[: data.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        try:
+            return [
+                Entry(record["at"], decode(_KINDS[record["type"]], record))
+                for record in map(json.loads, whole.splitlines())
+                if record["type"] in _KINDS
+            ]
+        except (ValueError, KeyError, TypeError) as error:
+            raise LaunchError(Outcome.INFRASTRUCTURE, f"{self._path} is damaged: {error}") from None

@@ -1,0 +1,92 @@
+"""The node-local directory: an entry for each job, and one for each cached install."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from slurm_launch.core.environment import NODE_ROOT
+from slurm_launch.core.outcome import InstallError
+
+# Every user of an entry holds a shared lock on this file. Its time is that of the last use.
+IN_USE = "in-use"
+
+
+def user_root(node_dir: str | None, env: Mapping[str, str]) -> str:
+    base = os.path.abspath(node_dir or env.get("TMPDIR") or "/tmp")
+    return env.get(NODE_ROOT) or os.path.join(base, f"slurm-launch-{os.getuid()}")
+
+
+def make_private(root: str) -> None:
+    os.makedirs(root, 0o700, exist_ok=True)
+    if os.lstat(root).st_uid != os.getuid():
+        raise InstallError(f"{root} belongs to another user; choose another --node-dir")
+
+
+class NodeDir:
+    def __init__(self, root: str, node: str) -> None:
+        self.root = root
+        # The node's name keeps nodes apart even where the directory turns out to be shared.
+        self.path = os.path.join(root, node)
+
+    def job_entry(self, scope: str) -> str:
+        return os.path.join(self.path, f"job-{scope}")
+
+    def cached_entry(self, key: str) -> str:
+        return os.path.join(self.path, f"cached-{key}")
+
+    def hold(self, entry: str) -> int:
+        """Make the entry, and keep `clean` away from it while the returned descriptor is open."""
+        make_private(self.root)
+        path = os.path.join(entry, IN_USE)
+        for _ in range(100):
+            os.makedirs(entry, exist_ok=True)
+            with suppress(FileNotFoundError):
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+                # If the lock is taken or the file is gone, `clean` is moving this entry away.
+                if _lock(descriptor, fcntl.LOCK_SH, entry) and os.fstat(descriptor).st_nlink:
+                    os.utime(descriptor)
+                    os.set_inheritable(descriptor, True)
+                    return descriptor
+                os.close(descriptor)
+            os.sched_yield()
+        raise InstallError(f"{entry} stays locked by a `slurm-launch clean`")
+
+
+def _lock(descriptor: int, mode: int, entry: str) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise InstallError(f"the filesystem of {entry} has no flock; set --node-dir to a local disk") from None
+    return True
+
+
+def remove_if_unused(entry: str, dry_run: bool = False) -> bool:
+    with open(os.path.join(entry, IN_USE), "r+b") as file:
+        if not _lock(file.fileno(), fcntl.LOCK_EX, entry):
+            return False
+        if dry_run:
+            return True
+        # The rename frees the name at once. The new file lets `clean` finish a removal that was cut off.
+        trash = os.path.join(os.path.dirname(entry), f"trash-{os.urandom(6).hex()}")
+        os.rename(entry, trash)
+        os.unlink(os.path.join(trash, IN_USE))
+    with open(os.path.join(trash, IN_USE), "wb"):
+        remove_tree(trash)
+    return True
+
+
+def remove_tree(path: str) -> None:
+    """Installs and tests leave read-only directories behind."""
+    import shutil
+
+    for directory, children, _ in os.walk(path):
+        for child in (os.path.join(directory, name) for name in children):
+            if not os.access(child, os.R_OK | os.W_OK | os.X_OK) and not os.path.islink(child):
+                os.chmod(child, 0o700)
+    shutil.rmtree(path)

@@ -1,0 +1,47 @@
+"""How a run can end, and the error that ends one early."""
+
+from enum import Enum
+
+
+class Outcome(Enum):
+    """Each value is the exit code."""
+
+    PASSED = 0
+    FAILED = 1
+    CANCELLED = 2
+    INTERNAL_ERROR = 3
+    USAGE_ERROR = 4
+    NO_TESTS = 5
+    INSTALL_FAILED = 10
+    BARRIER_FAILED = 11
+    INFRASTRUCTURE = 12
+    TIME_LIMIT = 13
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class LaunchError(Exception):
+    """An expected failure. It is shown as its message, never as a traceback."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class UsageError(LaunchError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Outcome.USAGE_ERROR, message)
+
+
+class InstallError(LaunchError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Outcome.INSTALL_FAILED, message)
+
+
+def disk_error(error: OSError) -> LaunchError:
+    """A full or read-only disk is the cluster's fault. A path that is wrong is the user's."""
+    wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
+    outcome = Outcome.USAGE_ERROR if isinstance(error, wrong_path) else Outcome.INFRASTRUCTURE
+    return LaunchError(outcome, f"cannot use {error.filename or 'a file'}: {error.strerror or error}")

@@ -1,0 +1,81 @@
+"""Linux process trees. Only descendants of this process are ever signalled."""
+
+import os
+import signal
+from contextlib import suppress
+
+from slurm_launch.core.clock import wait_until
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    import ctypes
+
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Keep even a daemon among our descendants."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields after the name, for a process that still runs."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+    return [] if fields[:1] == [b"Z"] else fields
+
+
+def birth(pid: int) -> str:
+    """Tells a process from a later one with its id. Empty once it has ended."""
+    fields = _stat(pid)
+    return fields[19].decode() if fields else ""
+
+
+def descendants(root: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdecimal() and (fields := _stat(name)):
+            children.setdefault(int(fields[1]), []).append(int(name))
+    found = list(children.get(root, ()))
+    for pid in found:
+        found += children.get(pid, ())
+    return found
+
+
+def signal_descendants(number: int, root: int | None = None) -> bool:
+    """Returns whether there were any. `root` is this process or a child of it."""
+    found = descendants(root or os.getpid())
+    for pid in found:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+    return bool(found)
+
+
+def kill_descendants() -> None:
+    # Again and again, because one may fork between the listing and the signal.
+    wait_until(lambda: not signal_descendants(signal.SIGKILL), 5, interval=0.005)
+
+
+def restore_signals() -> None:
+    """Python ignores these two, and exec would hand that on."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+
+
+def describe_exit(code: int) -> str:
+    """`code` is negative for a signal, as in subprocess."""
+    names = {int(member): member.name for member in signal.Signals}
+    if code < 0:
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+    through_shell = f" (a shell's word for {names[code - 128]})" if code - 128 in names else ""
+    return f"exited with status {code}{through_shell}"

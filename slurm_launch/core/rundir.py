@@ -1,0 +1,123 @@
+"""Every path in a run directory."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import TypeVar
+
+from slurm_launch.core.codec import decode, encode
+from slurm_launch.core.events import Concluded
+from slurm_launch.core.files import is_listed, listing, read_listed, write_once
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.spec import FORMAT, JobRef, RunInfo, Spec
+
+T = TypeVar("T")
+DEFAULT_PARENT = ".slurm-launch"
+
+
+def read_record(kind: type[T], path: Path) -> T | None:
+    if not is_listed(path):
+        return None
+    try:
+        return decode(kind, json.loads(read_listed(path)))
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from None
+
+
+class AttemptDir:
+    """One submission. Its records are written once, by whoever gets there first."""
+
+    def __init__(self, run: "RunDir", number: int) -> None:
+        self.run = run
+        self.number = number
+        self.path = run.path / "attempts" / str(number)
+        self.script = self.path / "job.sbatch"
+        self.claim = self.path / "claim"
+        self.orphan_marker = self.path / "orphaned"
+        self.log = run.logs / f"job-{number}.log"
+
+    def journal(self, restart: int) -> Path:
+        return self.path / f"journal-{restart}.jsonl"
+
+    def restarts(self) -> list[int]:
+        """Slurm may requeue a job, and each of its starts has a journal."""
+        matches = (re.fullmatch(r"journal-(\d+)\.jsonl", name) for name in listing(self.path))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def job(self) -> JobRef | None:
+        return read_record(JobRef, self.path / "job.json")
+
+    def bind(self, job: JobRef) -> JobRef:
+        """Tie this attempt to a job. Returns the one that it really belongs to."""
+        return job if write_once(self.path / "job.json", encode(job)) else self.job() or job
+
+    def ending(self) -> Concluded | None:
+        """The client's word, for an attempt whose supervisor could not give the last one."""
+        return read_record(Concluded, self.path / "ended.json")
+
+    def end(self, ending: Concluded) -> Concluded:
+        return ending if write_once(self.path / "ended.json", encode(ending)) else self.ending() or ending
+
+
+class RunDir:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+        self.info_file = self.path / "run.json"
+        self.result = self.path / "result.json"
+        self.junit = self.path / "junit.xml"
+        self.html = self.path / "report.html"
+        self.durations = self.path / "durations.json"
+        self.cancel_marker = self.path / "cancelled"
+        self.remote_file = self.path / "remote.json"
+        self.logs = self.path / "logs"
+        self.artifacts = self.path / "artifacts"
+        self.barriers = self.path / "barriers"
+        self.coverage = self.path / "coverage"
+        self.staged = self.path / "staged"
+        self.launcher = self.staged / "launcher.pyz"
+        self.launch_script = self.staged / "launch.sh"
+        self.plugins = self.staged / "plugin"
+        self.private = self.path / "private"
+        self.spec_file = self.private / "spec.json"
+        self.inline_config = self.private / "config.toml"
+
+    def info(self) -> RunInfo:
+        info = read_record(RunInfo, self.info_file)
+        if info is None:
+            raise UsageError(f"{self.path} is not a run directory: it has no run.json")
+        if info.format > FORMAT:
+            raise UsageError(f"{self.path} has format {info.format}; upgrade slurm-launch to open it")
+        return info
+
+    def spec(self) -> Spec:
+        return decode(Spec, json.loads(read_listed(self.spec_file)))
+
+    def attempt(self, number: int) -> AttemptDir:
+        return AttemptDir(self, number)
+
+    def attempts(self) -> list[AttemptDir]:
+        numbers = sorted(int(name) for name in listing(self.path / "attempts") if name.isdecimal())
+        return [self.attempt(number) for number in numbers]
+
+    def step_file(self, step: str) -> Path:
+        return self.private / f"{step}.json"
+
+    def step_log(self, step: str) -> Path:
+        """What srun or mpiexec itself says."""
+        return self.logs / f"{step}.log"
+
+    def rank_log(self, step: str, rank: int | str) -> Path:
+        return self.logs / f"{step}-rank{rank}.log"
+
+    def is_cancelled(self) -> bool:
+        return is_listed(self.cancel_marker)
+
+    def sweep(self) -> list[str]:
+        """Remove the barriers' markers. Returns warnings: a failure here must not hide the verdict."""
+        try:
+            if is_listed(self.barriers):
+                shutil.rmtree(self.barriers)
+        except OSError as error:
+            return [f"could not sweep {self.barriers}: {error.strerror}"]
+        return []

@@ -1,0 +1,1 @@
+"""The supervisor, which is the batch script of an attempt."""

@@ -1,0 +1,189 @@
+"""Drive the judged role: step after step until the plan is done, or once for its exit codes."""
+
+import signal
+import time
+from dataclasses import replace
+
+from slurm_launch.core.events import Concluded, Finding, Notice, Problem
+from slurm_launch.core.files import listing, tail
+from slurm_launch.core.names import name_ranks
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.spec import Role, names_pytest
+from slurm_launch.job.cases import Case
+from slurm_launch.job.crew import Crew
+from slurm_launch.job.incident import Cause, Incident, Inquest, Stage
+from slurm_launch.job.lockstep import End, Lockstep, Terms
+from slurm_launch.job.messages import Remains, order
+from slurm_launch.job.plan import Plan
+from slurm_launch.job.runtime import Halt, Runtime
+from slurm_launch.job.steps import Steps, spread
+from slurm_launch.job.trial import alike
+from slurm_launch.job.watchdog import Watchdog
+
+_DUMP_PATIENCE = 2.0
+_POLITE_STOP = 1.0  # For session fixtures and coverage, in a step that may be poisoned.
+_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+class Judge:
+    def __init__(self, runtime: Runtime, steps: Steps, watchdog: Watchdog) -> None:
+        self._runtime = runtime
+        self._steps = steps
+        self._watchdog = watchdog
+        self._role = runtime.spec.judged
+        self._options = runtime.spec.options
+
+    def run_pytest(self) -> None:
+        runtime, role = self._runtime, self._role
+        done = {test: judged.status for test, judged in runtime.ledger.judged.items()}
+        plan = Plan(runtime.spec.selection, done, runtime.record, scripted=not names_pytest(role.command))
+        whole = self._steps.hosts_of(role)
+        layout: tuple[str, ...] = ()
+        killed = False
+        while batch := plan.batch:
+            crew = self._steps.start(role, spread(layout, batch.ranks) if batch.ranks else whole, pytest=True)
+            layout = layout or crew.hosts
+            plan.step_ended(self._run_step(crew, plan))
+            killed |= any(crew.exits.get(rank, -1) < 0 for rank in range(self._testers(crew)))
+            self._steps.end(crew)
+        if plan.exhausted:
+            runtime.record(Notice(f"stopped after {plan.failures} failures, as -x or --maxfail asks"))
+        if listing(runtime.run.coverage):
+            self._combine_coverage(plan, layout[0], killed)
+
+    def _testers(self, crew: Crew) -> int:
+        return 1 if self._role.options.workers else len(crew.hosts)
+
+    def _run_step(self, crew: Crew, plan: Plan) -> bool:
+        """Returns whether the step ran to its end."""
+        runtime, options = self._runtime, self._options
+        own_world = self._role.options.scrub_mpi_env
+        advice = "" if own_world else runtime.allocation.mpi_advice(self._role.options)
+        terms = Terms(
+            crew.step,
+            crew.hosts,
+            self._testers(crew),
+            options.test_timeout,
+            options.failure_grace,
+            not options.no_lockstep,
+            advice,
+        )
+        lockstep = Lockstep(terms, plan, crew.send, runtime.record, time.monotonic())
+        try:
+            while not lockstep.ending:
+                if not crew.news:
+                    runtime.turn(lockstep.deadline - time.monotonic())
+                now = time.monotonic()
+                while crew.news:
+                    lockstep.handle(*crew.news.popleft(), now)
+                lockstep.tick(now)
+        except Halt as halt:
+            raise self._with_running_test(halt, lockstep, crew, plan) from None
+        if isinstance(lockstep.ending, Incident):
+            return self._look_into(lockstep.ending, crew, plan)
+        if lockstep.ending is End.POISONED or terms.testers < len(crew.hosts):
+            runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), _POLITE_STOP)
+        return lockstep.ending is End.WHOLE
+
+    def _with_running_test(self, halt: Halt, lockstep: Lockstep, crew: Crew, plan: Plan) -> Halt:
+        conclusion = halt.conclusion
+        incident = lockstep.incident(Cause.HALTED, text=conclusion.reason)
+        if conclusion.outcome is Outcome.INFRASTRUCTURE:
+            return halt
+        self._judge_bystanders(incident, crew, plan)
+        inquest = Inquest(incident, self._dump(crew), crew.hosts, self._testers(crew))
+        trial = incident.trial
+        if trial and conclusion.outcome is Outcome.TIME_LIMIT:
+            plan.judge(replace(trial.case, waive=None), inquest.verdict(trial, crew.step))
+            return Halt(replace(conclusion, reason=f"{conclusion.reason} in {trial.case.id}"))
+        if trial and trial.failed:
+            plan.judge(trial.case, trial.verdict(crew.step))
+        during = f"during {trial.case.id}" if trial else incident.stage.value
+        stacks = inquest.findings() if conclusion.outcome is not Outcome.FAILED else ()
+        return Halt(replace(conclusion, reason=f"{conclusion.reason}, {during}", findings=conclusion.findings + stacks))
+
+    def _dump(self, crew: Crew) -> dict[int, Remains]:
+        crew.tell_all(order("Dump"))
+        with self._runtime.unguarded():
+            self._runtime.wait(lambda: len(crew.remains.keys() | crew.lost) == len(crew.hosts), _DUMP_PATIENCE)
+        return dict(crew.remains)
+
+    def _inquest(self, incident: Incident, crew: Crew) -> Inquest:
+        remains = self._dump(crew)
+        silent = {rank: str(self._runtime.run.rank_log(crew.step, rank)) for rank in crew.peers if rank not in remains}
+        suspicious = bool(silent or crew.signalled) or incident.code in _FROM_OUTSIDE
+        remains |= self._watchdog.clear_the_cluster(suspicious, silent)
+        self._runtime.turn(0)  # A service that has died is the better explanation.
+        return Inquest(incident, remains, crew.hosts, self._testers(crew))
+
+    def _judge_bystanders(self, incident: Incident, crew: Crew, plan: Plan) -> None:
+        for failed in incident.also_failed:
+            plan.judge(failed.case, failed.verdict(crew.step))
+        for verdict in incident.collection_errors:
+            plan.judge(Case(verdict.test, verdict.test, verdict.test), verdict)
+
+    def _look_into(self, incident: Incident, crew: Crew, plan: Plan) -> bool:
+        inquest = self._inquest(incident, crew)
+        self._judge_bystanders(incident, crew, plan)
+        if incident.stage is Stage.FINISHING:
+            self._runtime.record(Problem(Outcome.FAILED, inquest.summary(), inquest.findings()))
+            return True
+        if incident.trial and incident.cause is not Cause.INTERRUPTED:
+            plan.judge(incident.trial.case, inquest.verdict(incident.trial, crew.step))
+            return False
+        if incident.trial and incident.trial.failed:
+            plan.judge(incident.trial.case, incident.trial.verdict(crew.step))
+        raise Halt(Concluded(inquest.outcome, inquest.summary(), inquest.findings()))
+
+    def _combine_coverage(self, plan: Plan, node: str, incomplete: bool) -> None:
+        run, settings = self._runtime.run, plan.settings
+        script = str(run.plugins / "_slurm_launch_combine.py")
+        command = (settings.python, script, str(run.coverage), self._steps.node_root, settings.coverage)
+        given = {key: raw for key, raw in self._role.given.items() if key not in ("prepare", "workers", "torch-env")}
+        crew = self._steps.start(Role("coverage", command, given), (node,))
+        self._runtime.wait(lambda: crew.exits or crew.lost, max(self._options.test_timeout, 600))
+        report = tail(run.rank_log(crew.step, 0), 1 << 20)
+        if incomplete:
+            self._runtime.record(Notice("coverage lacks what the ranks that were killed had measured", warning=True))
+        if crew.exits.get(0) != 0:
+            summary = "coverage failed: " + report.rpartition("\n")[2]
+            self._runtime.record(Problem(Outcome.FAILED, summary, (Finding("its output", report),)))
+        elif report:
+            self._runtime.record(Notice(f"coverage of all ranks:\n{report}"))
+        self._steps.end(crew)
+
+    def run_command(self) -> None:
+        """Green only if every rank exits 0. After one has failed, the others get the grace."""
+        runtime = self._runtime
+        crew = self._steps.start(self._role, self._steps.hosts_of(self._role))
+        testers = self._testers(crew)
+
+        def finished() -> bool:
+            return len(crew.exits) >= testers and all(rank in crew.exits for rank in range(testers))
+
+        def culprit() -> int | None:
+            return next(
+                (rank for rank, code in crew.exits.items() if code),
+                min(crew.lost - crew.exits.keys(), default=None),
+            )
+
+        # The command is one test, but only a limit that the user has set applies to it.
+        limit = self._options.test_timeout if "test-timeout" in self._options.given else float("inf")
+        in_time = runtime.wait(lambda: finished() or culprit() is not None, limit)
+        rank = culprit()
+        if in_time and rank is None:
+            self._steps.end(crew)
+            return
+        if rank is None:
+            incident = Incident(Cause.TIMEOUT, Stage.TESTING, limit=limit, waiting=frozenset(crew.exits))
+        else:
+            runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), self._options.failure_grace)
+            cause = Cause.DIED if rank in crew.exits else Cause.LOST
+            incident = Incident(cause, Stage.TESTING, rank, crew.exits.get(rank, 0), waiting=frozenset(crew.peers))
+        inquest = self._inquest(incident, crew)
+        findings = list(inquest.findings())
+        others = [(other, (f"status {code}", "")) for other, code in crew.exits.items() if code and other != rank]
+        findings += alike(others, crew.hosts)
+        if rank is not None and (running := crew.peers.keys() - crew.exits.keys() - crew.lost):
+            findings.append(Finding(f"{name_ranks(running, crew.hosts)}: still running after the grace, and ended"))
+        raise Halt(Concluded(Outcome.FAILED, inquest.summary(), tuple(findings)))

@@ -1,0 +1,165 @@
+"""What the supervisor hears from the nodes. Senders write these as plain JSON, to import less."""
+
+import json
+from dataclasses import dataclass
+from typing import get_args
+
+from slurm_launch.core.codec import decode
+from slurm_launch.core.events import Status
+from slurm_launch.core.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Hello:
+    token: str
+    step: str
+    node: str
+    rank: int
+    size: int
+    root: str = ""  # A steward's node directory.
+
+
+@dataclass(frozen=True)
+class Note:
+    """A message that is only its name: Pong, Installed, Released, Opened, Drained, Present or Lost."""
+
+    type: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The command was not started."""
+
+    outcome: Outcome
+    text: str
+
+
+@dataclass(frozen=True)
+class Signalled:
+    signal: str
+
+
+@dataclass(frozen=True)
+class Remains:
+    """From a rank that has exited or was asked for its stack, or from its steward if it was lost."""
+
+    stack: str = ""
+    output: str = ""
+    code: int | None = None  # Set if it has exited; negative for a signal.
+    rank: int | None = None  # Set by a steward.
+
+
+@dataclass(frozen=True)
+class Swept:
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """pytest's options that the supervisor takes over."""
+
+    maxfail: int = 0
+    collect_only: bool = False
+    keep_going: bool = False
+    uncaptured: bool = False
+    splitting: bool = False
+    junit_path: str = ""
+    junit_prefix: str = ""
+    python: str = ""
+    coverage: str = ""
+
+
+@dataclass(frozen=True)
+class Uncollectable:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Collected:
+    digest: str
+    world: int  # 0 if MPI is not initialised.
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    label: str = ""  # str(item), by which pytest-split breaks ties.
+    marks: tuple[str, ...] = ()
+    launch: str = ""  # The marker's arguments, as JSON.
+    skip: str = ""  # Set for a module that skipped itself. It is no test, but is reported as one.
+
+
+@dataclass(frozen=True)
+class Items:
+    items: tuple[Item, ...]
+    last: bool
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A phase of a test failed or skipped, so this rank may have left its peers behind."""
+
+    position: int
+    status: Status
+    phase: str = "call"
+    place: str = ""
+    message: str = ""
+    text: str = ""
+    output: str = ""
+
+
+@dataclass(frozen=True)
+class Done:
+    position: int
+    status: Status
+    duration: float = 0.0
+    world: int = 0
+    reason: str = ""
+    properties: tuple[tuple[str, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int
+
+
+Message = (
+    Hello
+    | Note
+    | Refused
+    | Signalled
+    | Remains
+    | Swept
+    | Uncollectable
+    | Collected
+    | Items
+    | Trouble
+    | Done
+    | Interrupted
+    | Finished
+)
+LOST = Note("Lost")  # Made up by the hub, for a connection that has closed or fallen silent.
+OPENED = Note("Opened")
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+def parse(line: bytes) -> Message:
+    """Raises ValueError for anything else."""
+    try:
+        record = json.loads(line)
+        message: Message = decode(_KINDS.get(record["type"], Note), record)
+    except (TypeError, KeyError, RecursionError, OverflowError) as error:
+        raise ValueError(f"not a message: {error}") from None
+    return message
+
+
+def order(kind: str, **fields: object) -> bytes:
+    """From the supervisor: List, Assign, Go and Stop for the plugin; the rest for parents and stewards."""
+    return json.dumps({"type": kind, **fields}).encode() + b"\n"

@@ -1,0 +1,126 @@
+"""The barrier's protocol. Go or abort is decided once, and every rank obeys what it reads back."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from slurm_launch.core.clock import format_duration
+from slurm_launch.core.names import name_ranks
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.rank.identity import Identity
+from slurm_launch.rank.markers import PHASES, Decision, Marker
+
+# The watcher arrived first, so its time is up first. The others decide only if it has died.
+_WATCHER_LEAD = 2.0
+# How long a proposal that lost may stay without a visible winner.
+_VISIBILITY = 120.0
+_PROGRESS = {
+    "": "never started",
+    "started": "started, but not yet installing",
+    "installing": "still installing",
+    "preparing": "still in --prepare",
+}
+
+
+class Store(Protocol):
+    def mark(self, marker: Marker) -> bool: ...
+    def markers(self) -> list[Marker]: ...
+    def claim_watch(self) -> bool: ...
+    def propose(self, decision: Decision) -> bool: ...
+    def decision(self) -> Decision | None: ...
+
+
+class Aborted(LaunchError):
+    """The barrier's own decision, so there is nothing more to tell the other ranks."""
+
+    def __init__(self, decision: Decision, ours: bool) -> None:
+        super().__init__(Outcome(decision.code), decision.text)
+        self.ours = ours
+
+
+class Barrier:
+    def __init__(self, store: Store, identity: Identity, clock: Callable[[], float]) -> None:
+        self._store = store
+        self._identity = identity
+        self._clock = clock
+
+    def mark(self, phase: str) -> None:
+        if not self._store.mark(Marker(phase, self._identity.rank, self._identity.node)):
+            raise UsageError(
+                f"rank {self._identity.rank} has been at this barrier before; "
+                "give each `slurm-launch exec` in one step its own --barrier-name"
+            )
+
+    def check(self) -> bool:
+        """Whether to go. Raises Aborted once any rank has given up."""
+        decision = self._store.decision()
+        if decision and decision.code:
+            raise Aborted(decision, ours=False)
+        return decision is not None
+
+    def abort(self, error: LaunchError) -> None:
+        self._store.propose(Decision(error.outcome.value, str(error)))
+
+    def wait(self, timeout: float, busy_allowance: float, say: Callable[[str], None]) -> Iterator[float]:
+        """Arrive, and yield how long to sleep until all may go.
+
+        Ranks that are known to be at work, as against absent, get `busy_allowance` more.
+        """
+        self.mark("ready")
+        start = self._clock()
+        watching = self._store.claim_watch()
+        next_report, proposed = 5.0, None
+        while not self.check():
+            waited = self._clock() - start
+            if proposed is not None:
+                if waited > proposed + _VISIBILITY:
+                    raise LaunchError(Outcome.BARRIER_FAILED, "the barrier's decision never became visible")
+            elif watching or waited > timeout + busy_allowance + _WATCHER_LEAD:
+                missing = self._missing()
+                absent = any(not phase for phase, _ in missing)
+                if not missing or waited >= timeout + (0 if absent else busy_allowance):
+                    decision = self._decide(missing, timeout, watching)
+                    if self._store.propose(decision):
+                        if decision.code:
+                            raise Aborted(decision, ours=True)
+                        return
+                    proposed = waited
+                elif waited >= next_report:
+                    say(f"waiting for {format_duration(int(waited))}: {self._describe(missing)}")
+                    next_report += min(next_report, 60)
+            # Fast at first, for a quick release, but never more than 10,000 listings a second in all.
+            fastest = 0.01 if watching else max(0.01, self._identity.size / 10000)
+            yield max(fastest, min(waited / 100, 0.5))
+
+    def _decide(self, missing: dict[tuple[str, str], list[int]], timeout: float, watching: bool) -> Decision:
+        if watching and not missing:
+            return Decision(0, "")
+        text = f"barrier timed out after {format_duration(timeout)}: {self._describe(missing)}"
+        if not missing:
+            text += ", but the first to arrive has died or stalled"
+        return Decision(Outcome.BARRIER_FAILED.value, text)
+
+    def _missing(self) -> dict[tuple[str, str], list[int]]:
+        """The ranks that are not ready, by how far they got and by node."""
+        furthest = {
+            marker.rank: marker
+            for marker in sorted(self._store.markers(), key=lambda marker: PHASES.index(marker.phase))
+        }
+        # A rank with no marker is on a node that has shown fewer ranks than Slurm gave it.
+        vacancies = Counter(self._identity.hosts)
+        vacancies.subtract(marker.node for marker in furthest.values())
+        vacant = vacancies.elements()
+        missing: dict[tuple[str, str], list[int]] = {}
+        for rank, host in enumerate(self._identity.hosts):
+            marker = furthest.get(rank) or Marker("", rank, next(vacant, host))
+            if marker.phase != "ready":
+                missing.setdefault((marker.phase, marker.node), []).append(rank)
+        return missing
+
+    def _describe(self, missing: dict[tuple[str, str], list[int]]) -> str:
+        size = self._identity.size
+        lines = [f"{size - sum(map(len, missing.values()))} of {size} ranks ready"]
+        for (phase, node), ranks in missing.items():
+            log = f" (install-{node}.log)" if phase == "installing" else ""
+            lines.append(f"  {name_ranks(ranks, [node] * size)}: {_PROGRESS[phase]}{log}")
+        return "\n".join(lines)

@@ -1,0 +1,132 @@
+"""One rank's way to its command: source, install, prepare, wait for the others, exec."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from slurm_launch.core.environment import outside_step
+from slurm_launch.core.options import EntryOptions
+from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, disk_error
+from slurm_launch.core.processes import restore_signals
+from slurm_launch.rank.barrier import Aborted, Barrier
+from slurm_launch.rank.identity import Identity
+from slurm_launch.rank.install import Site, activate, ensure_installed
+from slurm_launch.rank.markers import MarkerDirectory
+
+
+def say(text: str) -> None:
+    sys.stderr.write(f"slurm-launch: {text}\n")
+
+
+class Entry(NamedTuple):
+    options: EntryOptions
+    identity: Identity
+    site: Site
+    barrier: str
+    command: Sequence[str]
+    busy_allowance: float = 0.0
+    on_installed: Callable[[], object] = lambda: None
+
+
+class Entrypoint:
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._where = f"rank {entry.identity.rank} on {entry.identity.node}"
+        self._store = MarkerDirectory(entry.barrier) if entry.identity.size > 1 else None
+        self._barrier = self._store and Barrier(self._store, entry.identity, time.monotonic)
+
+    def arrive(self) -> dict[str, str]:
+        """Returns the command's environment once every rank may start. A failure here ends them all."""
+        self._mark("started")
+        try:
+            try:
+                self._check()
+                return self._meet(self._get_ready())
+            except OSError as error:
+                raise InstallError(f"{self._where}: {disk_error(error)}") from None
+        except Aborted:
+            raise
+        except LaunchError as error:
+            if self._barrier:
+                with suppress(OSError):
+                    self._barrier.abort(error)
+            raise
+
+    def _mark(self, phase: str) -> None:
+        if self._barrier:
+            self._barrier.mark(phase)
+
+    def _check(self) -> None:
+        if self._barrier:
+            self._barrier.check()
+
+    def _get_ready(self) -> dict[str, str]:
+        options, identity, site = self._entry.options, self._entry.identity, self._entry.site
+        options.check_files()
+        env = dict(os.environ)
+        env.update(
+            SLURM_LAUNCH_RANK=str(identity.rank),
+            SLURM_LAUNCH_LOCAL_RANK=str(identity.local_rank),
+            SLURM_LAUNCH_WORLD_SIZE=str(identity.size),
+            SLURM_LAUNCH_NODE=identity.node,
+        )
+        start = os.getcwd()
+        if options.source:
+            from slurm_launch.rank.hooks import source
+
+            env = source(options.source, self._where, env, options.install_timeout, self._check)
+        if options.install or options.requirements:
+            self._mark("installing")
+            sourced = os.getcwd()
+            os.chdir(start)  # The recipe's paths are relative to it.
+            prefix = ensure_installed(options, site, env, self._check)
+            os.chdir(sourced)
+            env.update(options.env)
+            activate(env, prefix, options)
+        else:
+            env.update(options.env, SLURM_LAUNCH_PREFIX=site.node_dir.job_entry(site.scope))
+        self._entry.on_installed()
+        if not options.prepare:
+            # Found out now, this ends the other ranks too, and none waits in MPI_Init.
+            self._find_command(env)
+        elif identity.rank == 0:
+            from slurm_launch.rank.hooks import prepare
+
+            self._mark("preparing")
+            prepare(options.prepare, self._where, outside_step(env), options.install_timeout, self._check)
+        return env
+
+    def _find_command(self, env: dict[str, str]) -> None:
+        name = self._entry.command[0]
+        directories = [""] if os.sep in name else os.get_exec_path(env)
+        if not any(os.access(os.path.join(directory, name), os.X_OK) for directory in directories):
+            raise UsageError(f"cannot run {name!r} as {self._where}: no such command, or not executable")
+
+    def _meet(self, env: dict[str, str]) -> dict[str, str]:
+        options, identity = self._entry.options, self._entry.identity
+        master = ""
+        if options.torch_env and identity.rank == 0:
+            from slurm_launch.rank.torch_env import reserve_port
+
+            master = f"{identity.node} {reserve_port()}"
+            if self._store:
+                self._store.leave_note("master", master)
+        if self._barrier:
+            for pause in self._barrier.wait(options.barrier_timeout, self._entry.busy_allowance, say):
+                time.sleep(pause)
+        if options.torch_env:
+            from slurm_launch.rank.torch_env import add_torch_env
+
+            add_torch_env(env, identity, *(self._store.read_note("master") if self._store else master).split())
+        return env
+
+
+def become(command: Sequence[str], env: dict[str, str]) -> NoReturn:
+    restore_signals()
+    try:
+        os.execvpe(command[0], list(command), env)
+    except OSError as error:
+        raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from None

@@ -1,0 +1,72 @@
+"""Run a command so that none of its processes outlives a time limit, an abort or this rank."""
+
+import os
+import select
+import shutil
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from slurm_launch.core import processes
+from slurm_launch.core.clock import Deadline, format_duration
+
+CHECK_INTERVAL = 0.25
+
+
+def shell(script: str, *arguments: str) -> list[str]:
+    """Users write bash, and `module` is a bash function. A small container may have only sh."""
+    return [shutil.which("bash") or "/bin/sh", "-c", script, *arguments]
+
+
+def run_kept(argv: Sequence[str], env: Mapping[str, str], log: int, timeout: float, check: Callable[[], object]) -> str:
+    """Returns how the command failed, or "" if it did not. `check` may raise, to end it."""
+    lifeline, held = os.pipe()
+    answer, answering = os.pipe()
+    keeper = os.fork()
+    if not keeper:
+        os.close(held)
+        _keep(argv, env, log, lifeline, answering)
+    os.close(lifeline)
+    os.close(answering)
+    deadline = Deadline(timeout)
+    try:
+        while not select.select([answer], [], [], min(CHECK_INTERVAL, deadline.left))[0]:
+            if deadline.passed:
+                return f"timed out after {format_duration(timeout)}"
+            check()
+        code = int(os.read(answer, 16) or -signal.SIGKILL)
+        return processes.describe_exit(code) if code else ""
+    finally:
+        os.close(held)
+        os.close(answer)
+        os.waitpid(keeper, 0)
+
+
+def _keep(argv: Sequence[str], env: Mapping[str, str], log: int, lifeline: int, answer: int) -> NoReturn:
+    """The lifeline closes even if the rank gets SIGKILL, and then the whole tree is ended."""
+    code = None
+    try:
+        os.setpgid(0, 0)
+        processes.adopt_orphans()
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        # No standard input: a question fails at once.
+        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+            os.dup2(source, target)
+        try:
+            child = os.posix_spawnp(argv[0], list(argv), env, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+        except OSError as error:
+            os.write(log, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+            code = 127
+        while code is None and lifeline not in select.select([lifeline, woken], [], [])[0]:
+            os.read(woken, 256)
+            pid, status = os.waitpid(child, os.WNOHANG)
+            code = os.waitstatus_to_exitcode(status) if pid else None
+        if code != 0:
+            processes.kill_descendants()
+        if code is not None:
+            os.write(answer, str(code).encode())
+    finally:
+        os._exit(0)

@@ -1,0 +1,37 @@
+"""Carry a rank into a container through --wrapper, whatever that does to its environment."""
+
+import json
+import os
+from typing import NoReturn
+
+from slurm_launch.core.environment import MPI_PREFIXES, NODE_ROOT
+from slurm_launch.core.nodedir import NodeDir, user_root
+from slurm_launch.core.run_options import RoleOptions
+from slurm_launch.core.step import StepSpec
+from slurm_launch.rank.entrypoint import become
+from slurm_launch.rank.identity import identify
+
+
+def enter_wrapper(step_file: str, launch_script: str) -> NoReturn:
+    step = StepSpec.read(step_file)
+    options, identity = RoleOptions(step.given), identify(os.environ)
+    node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
+    entry = node_dir.job_entry(step.scope)
+    node_dir.hold(entry)
+    env = {**os.environ, NODE_ROOT: node_dir.root}
+    saved = os.path.join(entry, f"{step.name}-rank{identity.rank}.env")
+    carried = (*MPI_PREFIXES, "SLURM", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+    with open(saved, "w") as file:
+        json.dump({name: value for name, value in env.items() if name.startswith(carried)}, file)
+    run_dir = os.path.dirname(os.path.dirname(step_file))
+    # PMIx shares memory with its clients through files in its server's directory.
+    mounts = filter(None, (step.directory, run_dir, node_dir.root, env.get("PMIX_SERVER_TMPDIR")))
+    env["SLURM_LAUNCH_MOUNTS"] = ",".join(mounts)
+    for name in ("APPTAINER_BIND", "SINGULARITY_BIND"):
+        env[name] = ",".join(filter(None, (os.environ.get(name), env["SLURM_LAUNCH_MOUNTS"])))
+    become([*(options.wrapper or ()), "/bin/sh", launch_script, "_rank", step_file, saved], env)
+
+
+def restore_environment(saved: str) -> None:
+    with open(saved) as file:
+        os.environ.update(json.load(file))

@@ -1,0 +1,74 @@
+"""Write a verdict's files. The only part of this package that writes anything."""
+
+import json
+import os
+from pathlib import Path
+
+from slurm_launch.core.files import write_atomically
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.core.spec import FORMAT
+from slurm_launch.report.html import report_html
+from slurm_launch.report.junit import junit_xml
+from slurm_launch.report.verdict import Verdict, conclusion_of
+
+
+def result_of(verdict: Verdict) -> dict[str, object]:
+    starts = verdict.starts
+    lasts = [ledger.last for ledger in verdict.ledgers]
+    attempts = []
+    for start in starts:
+        conclusion = conclusion_of(start, any(start is last for last in lasts))
+        # An attempt that ran to its end shares the run's outcome.
+        outcome = conclusion.outcome if conclusion.outcome.value else verdict.outcome
+        attempts.append(
+            {
+                "attempt": start.attempt,
+                "restart": start.restart,
+                "job_id": start.job_id or None,
+                "outcome": outcome.label,
+                "reason": conclusion.reason,
+                "nodes": start.nodes,
+                "dead_nodes": conclusion.dead_nodes,
+                "queued_seconds": start.queued,
+                "seconds": start.seconds,
+            }
+        )
+    info = verdict.ledgers[0].info
+    return {
+        "format": FORMAT,
+        "outcome": verdict.outcome.label,
+        "exit_code": verdict.outcome.value,
+        "cause": verdict.cause,
+        "job_id": (starts[-1].job_id or None) if starts else None,
+        "counts": verdict.counts,
+        "attempts": attempts,
+        "warnings": verdict.warnings,
+        "limits": info.limits,
+        "hash_seed": info.hash_seed,
+    }
+
+
+def durations_of(verdict: Verdict) -> dict[str, float]:
+    """pytest-split's format: seconds by node id."""
+    durations: dict[str, float] = {}
+    for judged in (result.judged for result in verdict.results):
+        if judged.step and judged.ranks:
+            test = judged.node_id or judged.test
+            durations[test] = durations.get(test, 0.0) + judged.duration
+    return dict(sorted(durations.items()))
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> None:
+    """result.json comes last, so whoever sees it finds the rest."""
+    junit = junit_xml(verdict)
+    write_atomically(target.durations, _as_json(durations_of(verdict)))
+    write_atomically(target.html, report_html(verdict, target.path).encode())
+    if users_junit and (path := verdict.ledgers[0].plan.junit_path):
+        os.makedirs(Path(path).parent, exist_ok=True)
+        write_atomically(path, junit)
+    write_atomically(target.junit, junit)
+    write_atomically(target.result, _as_json(result_of(verdict)))

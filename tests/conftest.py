@@ -1,0 +1,83 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests import supplies
+from tests.cluster.harness import Cluster, why_unavailable
+from tests.site import Site
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
+
+
+def leave_out(reason):
+    """In CI nothing may be left out."""
+    if reason:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def needs():
+    def check(*programs):
+        missing = [name for name in programs if not shutil.which(name)]
+        leave_out(missing and f"needs {', '.join(missing)}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def product():
+    with tempfile.TemporaryDirectory(prefix="product-", dir="/var/tmp") as directory:
+        yield supplies.install_product(Path(directory))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    leave_out(why_unavailable())
+    with Cluster() as running:
+        yield running
+
+
+def site_in(parent, product, cluster=None):
+    directory = Path(tempfile.mkdtemp(prefix="project-", dir=parent))
+    directory.chmod(0o755)
+    site = Site(directory, product, cluster)
+    yield site
+    site.close()
+
+
+@pytest.fixture
+def slurm(product, cluster):
+    cluster.wait_until_idle()
+    yield from site_in(cluster.shared, product, cluster)
+
+
+@pytest.fixture
+def local(product, tmp_path):
+    yield from site_in(tmp_path, product)
+
+
+@pytest.fixture(params=["slurm", "local"])
+def site(request):
+    """For behaviour that is promised on Slurm and with --local alike."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def caching(product):
+    """A cluster whose shared filesystem remembers hits and misses for 30 s."""
+    leave_out(why_unavailable())
+    with Cluster(2, cache=30) as running:
+        yield from site_in(running.shared, product, running)
+
+
+@pytest.fixture
+def disposable(product):
+    """A cluster to break."""
+    leave_out(why_unavailable())
+    with Cluster(3) as running:
+        yield from site_in(running.shared, product, running)

@@ -42,15 +42,19 @@ def wheelhouse():
 def environment(path, *requirements, python=sys.executable):
     """A virtual environment with no pip of its own, which is the slow part of making one."""
     run(python, "-m", "venv", "--without-pip", path)
-    pip("--python", path / "bin/python", "install", *requirements)
+    pip("--python", f"{path}/bin/python", "install", *requirements)
     return path
+
+
+def copy_project(target):
+    shutil.copytree(CHECKOUT / "slurm_launch", target / "slurm_launch", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(CHECKOUT / name, target)
 
 
 def build_wheel(directory):
     with tempfile.TemporaryDirectory() as copy:
-        for name in ("setup.cfg", "pyproject.toml", "README.md"):
-            shutil.copy(CHECKOUT / name, copy)
-        shutil.copytree(CHECKOUT / "slurm_launch", Path(copy, "slurm_launch"))
+        copy_project(Path(copy))
         pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", directory, copy)
     return next(directory.glob("slurm_launch-*.whl"))
 

@@ -78,9 +78,17 @@ class Allocation(Protocol):
     def mpi_advice(self, options: RoleOptions) -> str: ...
 
 
-def spawn(argv: Sequence[str], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+def spawn(
+    argv: Sequence[str], env: Mapping[str, str], log: Path, executable: str | None = None
+) -> subprocess.Popen[bytes]:
     """In a session of its own, so that Ctrl-C reaches the client alone."""
     with log.open("ab") as output:
         return subprocess.Popen(
-            argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            argv,
+            executable=executable,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )

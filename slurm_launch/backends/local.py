@@ -84,7 +84,8 @@ class LocalAllocation:
             return [spawn(request.argv, {**env, PRETEND_RANK: str(rank)}, request.log) for rank in range(len(hosts))]
         if len(hosts) > len(os.sched_getaffinity(0)):
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-        return [spawn([self._mpiexec, "-n", str(len(hosts)), *request.argv], _OPEN_MPI | env, request.log)]
+        # Called by its whole path, Open MPI's would put its own directory first on the tests' PATH.
+        return [spawn(["mpiexec", "-n", str(len(hosts)), *request.argv], _OPEN_MPI | env, request.log, self._mpiexec)]
 
     def status(self) -> JobStatus:
         return JobStatus(Phase.RUNNING, "RUNNING", time_left=self._limit.left if self._limit else None)

@@ -72,11 +72,9 @@ def _write_zipapp(target: Path, packages: list[str]) -> None:
             if not (spec and spec.origin):
                 raise UsageError(f"{package} is not installed beside slurm-launch; install it with pip")
             root = Path(spec.origin).parent
-            for path in sorted(root.rglob("*.*")):
+            for path in sorted(root.rglob("*.py")):
                 name = f"{package}/{path.relative_to(root)}"
-                if path.suffix in (".py", ".css", ".js"):
-                    zipapp.writestr(name, path.read_bytes())
-                if path.suffix == ".py":
-                    # Nothing can cache bytecode inside a zip. Another Python ignores this, and compiles.
-                    code = SourceFileLoader(package, str(path)).get_code(package)
-                    zipapp.writestr(name + "c", _UNCHECKED_PYC + marshal.dumps(code))
+                zipapp.writestr(name, path.read_bytes())
+                # Nothing can cache bytecode inside a zip. Another Python ignores this, and compiles.
+                code = SourceFileLoader(package, str(path)).get_code(package)
+                zipapp.writestr(name + "c", _UNCHECKED_PYC + marshal.dumps(code))

@@ -41,7 +41,7 @@ def main(directory: str, node_root: str, wanted: str) -> int:
         data = coverage.Coverage(data_file=f"{data.get_option('run:data_file')}.{os.urandom(6).hex()}")
     # A package has another path on each node that installed it.
     paths: Any = data.get_option("paths")
-    installs = [os.environ["SLURM_LAUNCH_PREFIX"], os.path.join(node_root, "*", "*", "*", "try-*", "")]
+    installs = [os.environ["SLURM_LAUNCH_PREFIX"], os.path.join(node_root, "*", "*", "*", "try-??????")]
     data.set_option("paths", {**paths, "slurm-launch": installs})
     if options.get("append"):
         data.load()

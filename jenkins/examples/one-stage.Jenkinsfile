@@ -1,0 +1,13 @@
+// The agent is a login node, and its workspace is on the cluster's shared filesystem.
+// The shape, the install and the command are in pyproject.toml.
+@Library('slurm-launch') _
+
+// If the agent restarts, the body runs again, and the step attaches to the job that it had submitted.
+retry(count: 3, conditions: [agent()]) {
+    node('slurm-login') {
+        checkout scm
+        stage('Multi-node tests') {
+            slurmLaunch(profile: 'ci', credentials: [HF_TOKEN: 'huggingface-token'])
+        }
+    }
+}

@@ -1,0 +1,76 @@
+"""Apptainer for real, across two nodes, and the sbatch templates as they are."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import supplies
+
+TEMPLATES = supplies.CHECKOUT / "jenkins/sbatch"
+INSIDE = "def test_inside(): assert os.path.exists('/only-in-the-image') and comm.allreduce(1) == 4\n"
+
+
+@pytest.fixture
+def image(slurm, needs):
+    """An image of its own but for its programs, which it borrows so that none need be downloaded."""
+    needs("apptainer")
+    slurm.become_user()
+    root = slurm.dir.with_name(slurm.dir.name + "-image")
+    for name in ("usr", "etc", "proc", "sys", "dev", "tmp", "var/tmp"):
+        (root / name).mkdir(parents=True)
+    for link in filter(Path.is_symlink, map(Path, ("/bin", "/sbin", "/lib", "/lib64"))):
+        (root / link.name).symlink_to(link.readlink())
+    (root / "only-in-the-image").touch()
+    slurm.env["PATH"] += f":{Path(shutil.which('apptainer')).parent}"
+    slurm.env["APPTAINER_BIND"] = f"/usr,/etc,{slurm.bin.parent}"
+    slurm.env["APPTAINERENV_PREPEND_PATH"] = str(slurm.bin)
+    return root
+
+
+def test_install_barrier_and_mpi_work_inside_a_container_that_drops_the_environment(slurm, image):
+    slurm.mpi_tests(
+        INSIDE
+        + """
+def test_settings_are_passed_in(): assert os.environ["PMIX_MCA_gds"] == "hash" and os.environ["V"] == "a,b"
+def test_restart(): assert rank
+def test_the_install_outlasts_a_step(): assert os.path.exists(os.environ["SLURM_LAUNCH_PREFIX"] + "/only-in-the-image")
+"""
+    )
+    run = slurm.run(
+        *("--wrapper", f"apptainer exec --cleanenv --no-mount tmp,cwd,home --scratch /tmp {image}", "--env=V=a,b"),
+        *("--install", 'cp /only-in-the-image "$SLURM_LAUNCH_PREFIX"; echo >> installs', "--", "pytest"),
+        env={"PMIX_MCA_gds": "hash"},
+        expect=1,
+    )
+    assert run.counts == {"passed": 3, "failed": 1}
+    assert (slurm.dir / "installs").read_text() == "\n\n"
+
+
+def submit(site, template, *arguments):
+    shutil.copy(TEMPLATES / template, site.dir)
+    site.spawn("sbatch", "--wait", template, *arguments).wait(0)
+    return sorted(site.dir.glob("results/*"))
+
+
+def passed(run_dir):
+    return json.loads((run_dir / "result.json").read_text())["counts"]["passed"]
+
+
+def test_the_plain_template(slurm):
+    slurm.mpi_tests("def test_it(): assert comm.allreduce(1) == 4")
+    assert list(map(passed, submit(slurm, "plain.sbatch"))) == [1]
+
+
+def test_the_container_template(slurm, image):
+    slurm.mpi_tests(INSIDE)
+    assert list(map(passed, submit(slurm, "container.sbatch", image))) == [1]
+
+
+def test_the_shards_template(slurm):
+    slurm.mpi_tests("@pytest.mark.parametrize('n', range(5))\ndef test_it(n): assert comm.allreduce(1) == 4")
+    shards = submit(slurm, "shards.sbatch")
+    assert list(map(passed, shards)) == [3, 2]
+    slurm.tool("report", "--output", "merged", *shards)
+    assert passed(slurm.dir / "merged") == 5

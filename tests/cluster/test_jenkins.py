@@ -1,0 +1,100 @@
+"""The real Groovy step and the example pipelines, under Debian's Groovy, with `sh` reaching the cluster."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests import supplies
+from tests.cluster.harness import until
+from tests.site import junit_cases
+
+JENKINS = supplies.CHECKOUT / "jenkins"
+PROFILE = '\n[tool.slurm-launch.profiles.ci]\nnodes = 2\ncommand = ["pytest"]\n'
+WAITS = "def test_first(): pass\ndef test_waits():\n    while not os.path.exists('go'): time.sleep(0.05)"
+
+
+@pytest.fixture
+def pipeline(needs):
+    needs("groovy", "java")
+
+    def start(site, file):
+        with (site.dir / "pyproject.toml").open("a") as config:
+            config.write(PROFILE)
+        java_home = {"JAVA_HOME": str(Path(shutil.which("java")).resolve().parents[1])}
+        harness = Path(__file__).with_name("jenkins.groovy")
+        return site.spawn("groovy", harness, JENKINS / "vars/slurmLaunch.groovy", file, env=java_home)
+
+    return start
+
+
+def outcome(site, build):
+    build.wait(0)
+    record = json.loads((site.dir / "jenkins.json").read_text())
+    cases = [(name, kind) for path in record["junit"] for name, (kind, _) in junit_cases(path).items()]
+    return record, sorted(cases)
+
+
+def test_a_list_and_waives_go_through_two_shards_over_ssh(agent, pipeline):
+    agent.mpi_tests(
+        """
+        def test_a(): assert comm.allreduce(1) == 2
+        def test_b(): assert rank == 0
+        def test_flaky(): assert False
+        def test_waived(): assert False
+        def test_unlisted(): assert False
+        """
+    )
+    agent.write("ci/tests.txt", "".join(f"test_it.py::test_{name}\n" for name in ("a", "b", "flaky", "waived")))
+    agent.write("ci/waives.txt", "test_it.py::test_waived SKIP (bug 1)\ntest_it.py::test_flaky UNSTABLE (bug 2)\n")
+    record, cases = outcome(agent, pipeline(agent, JENKINS / "examples/shards.Jenkinsfile"))
+    assert cases == [("test_a", "passed"), ("test_b", "failure"), ("test_flaky", "skipped"), ("test_waived", "skipped")]
+    assert (record["result"], len(record["junit"]), record["sshAgent"]) == ("UNSTABLE", 2, ["cluster-key"] * 2)
+    assert len(junit_cases(agent.dir / "merged/junit.xml")) == 4
+    archived = "\n".join(record["archived"])
+    assert archived.count("report.html") == 3 and "/private/" not in archived
+
+
+def test_the_ssh_example(agent, pipeline):
+    agent.mpi_tests("def test_it(): pass")
+    record, cases = outcome(agent, pipeline(agent, JENKINS / "examples/ssh.Jenkinsfile"))
+    assert (record["result"], cases) == ("SUCCESS", [("test_it", "passed")])
+
+
+def test_the_step_attaches_after_an_agent_restart_and_logs_no_credential(slurm, pipeline):
+    slurm.mpi_tests(WAITS + "\ndef test_token(): assert os.environ['HF_TOKEN'].endswith('face-token')")
+    build = pipeline(slurm, JENKINS / "examples/one-stage.Jenkinsfile")
+    build.wait_for("PASSED")
+    (slurm.dir / "restart-agent").touch()
+    until(lambda: build.output.count("PASSED") == 2)
+    (slurm.dir / "go").touch()
+    record, cases = outcome(slurm, build)
+    assert record["result"] == "SUCCESS" and len(cases) == 3 and build.output.count("submitted job") == 1
+    assert not [path for path in record["archived"] if b"secret-of" in Path(path).read_bytes()]
+    assert "secret-of" not in build.output
+
+
+def test_an_abort_cancels_the_job_and_still_publishes(slurm, pipeline):
+    slurm.mpi_tests(WAITS)
+    build = pipeline(slurm, JENKINS / "examples/one-stage.Jenkinsfile")
+    build.wait_for("PASSED")
+    (slurm.dir / "abort").touch()
+    record, cases = outcome(slurm, build)
+    assert record["result"] == "ABORTED" and ("cancelled", "error") in cases
+
+
+def test_text_stays_text_and_an_infrastructure_failure_is_no_test_failure(slurm, pipeline):
+    file = slurm.write(
+        "Jenkinsfile",
+        """
+        assert slurmLaunch(name: 'text', command: ['touch', "it's \\$(a) b"], options: [noLockstep: false]).exitCode == 0
+        assert slurmLaunch(name: 'text', command: 'false', propagate: false).outcome == 'usage-error'
+        assert slurmLaunch(name: 'shell', command: 'touch "c d"').exitCode == 0
+        slurmLaunch(command: 'true', options: [partition: 'closed', queueTimeout: 1])
+        """,
+    )
+    record, cases = outcome(slurm, pipeline(slurm, file))
+    assert (slurm.dir / "it's $(a) b").exists() and (slurm.dir / "c d").exists()
+    assert record["result"] == "FAILURE" and "infrastructure (exit 12)" in record["errors"][0]
+    assert ("infrastructure", "error") in cases

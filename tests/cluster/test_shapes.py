@@ -1,0 +1,197 @@
+"""Services with clients, a leader with workers, ranks per test, and torch."""
+
+import shutil
+
+import pytest
+
+from tests import supplies
+
+NO_SHAPE = {"shape": ()}
+
+
+def example(site, name):
+    shutil.copytree(supplies.CHECKOUT / "examples" / name, site.dir, dirs_exist_ok=True)
+
+
+def roles(site, text):
+    site.write("roles.toml", text)
+    return ("--config", "roles.toml")
+
+
+def test_the_mpi_example(site):
+    example(site, "mpi")
+    assert site.run("--", "pytest").counts == {"passed": 6}
+
+
+def test_the_services_example(site):
+    example(site, "services")
+    run = site.run(**NO_SHAPE)
+    assert run.counts == {"passed": 1} and len(run.result["attempts"][0]["nodes"]) == 3
+    assert "GET /health" in run.logs("backend-*-rank0.log")
+
+
+def test_the_leader_example(site):
+    example(site, "leader")
+    assert site.run("--workers", "python worker.py", "--", "pytest").counts == {"passed": 2}
+
+
+def test_the_ranks_example_costs_one_launch_per_size(site):
+    example(site, "ranks")
+    run = site.run("--", "pytest")
+    assert run.counts == {"passed": 5, "skipped": 1}
+    assert [len(step["hosts"]) for step in run.events("StepBegan")] == [4, 1, 2, 4]
+    assert "needs 64 ranks, and the run has 4" in run.cases["test_that_is_skipped_in_a_small_allocation"][1]
+    assert "test_the_sum_does_not_depend_on_the_number_of_ranks[ranks=2]" in run.cases
+
+
+@pytest.mark.torch
+def test_the_torch_example_names_the_rank_and_the_next_test_passes(slurm):
+    example(slurm, "torch")
+    env = supplies.cached("torch", lambda path: supplies.environment(path, "torch==2.13.0", "pytest"))
+    run = slurm.run(
+        "--mpi=none", "--torch-env", "--failure-grace=2", "--", env / "bin/pytest", shape=("-N2",), expect=1
+    )
+    assert run.counts == {"passed": 2, "failed": 1}
+    assert run.failure("test_one_rank_fails_before_the_collective").startswith(
+        "rank 1 on n2: AssertionError: on purpose"
+    )
+
+
+def test_torch_env_is_what_torchrun_sets(site):
+    site.mpi_tests(
+        """
+        import socket
+        def test_it():
+            env = os.environ
+            assert [int(env[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")] == [rank, rank % 2, 4, 2]
+            address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+            server = rank == 0 and socket.create_server(("", address[1]))
+            comm.Barrier()
+            socket.create_connection(address).close()
+            comm.Barrier()
+        """
+    )
+    site.run("--torch-env", "--", "pytest")
+
+
+def test_a_workers_death_fails_the_running_test_and_the_next_has_new_workers(site):
+    example(site, "leader")
+    site.write("test_leader.py", (site.dir / "test_leader.py").read_text().replace("[3, -4]", "[3, 'x', -4]"))
+    site.write(
+        "worker.py",
+        (site.dir / "worker.py")
+        .read_text()
+        .replace(
+            "    comm.send(",
+            "    if number == 'x' and comm.rank == 2: __import__('os').abort()\n    comm.send(0 if number == 'x' else ",
+        ),
+    )
+    run = site.run("--workers", "python worker.py", "--", "pytest", expect=1)
+    assert run.counts == {"passed": 2, "failed": 1}
+    assert f"worker rank 2 on {site.nodes[1]} was killed by SIGABRT" in run.failure("test_every_worker_squares[x]")
+
+
+def test_a_scrubbed_pytest_can_launch_mpi_itself(site):
+    site.plain_tests(
+        """
+        import subprocess
+        def test_it():
+            assert not {"PMIX_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"} & set(os.environ)
+            size = "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"
+            argv = ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", "3", sys.executable, "-c", size]
+            assert subprocess.check_output(argv, text=True).count("3") == 3
+        """
+    )
+    site.run("--scrub-mpi-env", "--workers=sleep 500", "--", "pytest", shape=("-N2",))
+
+
+def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(site):
+    site.write(
+        "serve.py",
+        """
+        import os, signal, sys, time
+        from mpi4py import MPI
+        def note(what):
+            if MPI.COMM_WORLD.rank == 0:
+                with open("events", "a") as file: print(what, os.environ["NAME"], MPI.COMM_WORLD.size, file=file)
+        def stop(*_):
+            time.sleep(0.3); note("stop"); print("flushed"); sys.exit()
+        signal.signal(signal.SIGTERM, stop)
+        note("start"); MPI.COMM_WORLD.Barrier(); open(os.environ["NAME"] + ".ready", "w")
+        time.sleep(500)
+        """,
+    )
+    site.write("first.ready", "left by an earlier run")
+    site.plain_tests(
+        """
+        def test_dies(): os._exit(1)
+        def test_addresses(): assert os.environ["AT"].count(",") == 1 and os.environ["AT"].endswith("{a.host} {} {first}")
+        """
+    )
+    config = roles(
+        site,
+        """
+        install = "echo >> installs"
+        [roles.first]
+        nodes = 2
+        command = ["python", "serve.py"]
+        env = { NAME = "first" }
+        ready = { file = "first.ready" }
+        [roles.second]
+        on = "first"
+        ntasks = 3
+        after = ["first"]
+        command = ["python", "serve.py"]
+        env = { NAME = "second" }
+        ready = { file = "second.ready" }
+        [roles.tests]
+        on = "first"
+        after = ["second"]
+        env = { AT = "{first.hosts} {a.host} {} {first}" }
+        """,
+    )
+    run = site.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
+    assert run.counts == {"passed": 1, "failed": 1}
+    assert (site.dir / "events").read_text().splitlines() == [
+        "start first 2",
+        "start second 3",
+        "stop second 3",
+        "stop first 2",
+    ]
+    assert (site.dir / "installs").read_text() == "\n\n"
+    assert run.logs("second-*-rank*.log").count("flushed") == 3
+
+
+@pytest.mark.parametrize(
+    ("service", "words"),
+    [
+        (
+            'command = ["sh", "-c", "echo out of memory; exit 3"]\nready = { tcp = "{api.host}:1" }',
+            "exited with status 3",
+        ),
+        (
+            'command = ["sh", "-c", "echo out of memory; sleep 500"]\nready = { tcp = "{api.host}:1", timeout = 1 }',
+            "was not ready after 1s",
+        ),
+        ('command = ["sh", "-c", "until [ -e testing ]; do sleep 0.05; done; echo out of memory"]', "ended early"),
+    ],
+    ids=["exits", "never ready", "exits mid-test"],
+)
+def test_a_service_that_fails_fails_the_run_at_once(site, service, words):
+    site.plain_tests("def test_it(): open('testing', 'w'); time.sleep(500)")
+    config = roles(site, f'[roles.api]\n{service}\n[roles.tests]\nafter = ["api"]')
+    run = site.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
+    assert "service api" in run.result["cause"] and words in run.result["cause"]
+    assert "out of memory" in run.failure("failed")
+
+
+def test_a_stuck_teardown_neither_turns_the_run_red_nor_holds_the_nodes(site):
+    site.write(
+        "stuck.sh", "#!/bin/sh\ntrap 'ls .slurm-launch/*/result.json' TERM\ntouch up; while :; do sleep 0.1; done"
+    )
+    config = roles(
+        site, '[roles.api]\ncommand = ["./stuck.sh"]\nready = { file = "up" }\nstop-timeout = 1\n[roles.tests]'
+    )
+    run = site.run(*config, "--", "true", **NO_SHAPE)
+    assert "service api was killed after 1" in run.result["warnings"][0]
+    assert "result.json\n" in run.logs("api-*-rank0.log") and "No such file" not in run.logs("api-*")

@@ -1,0 +1,238 @@
+"""pytest's own features, through `run`. They do not depend on the back end, so most use --local."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import xml.etree.ElementTree as ET
+from pathlib import Path
+
+import pytest
+
+from tests import supplies
+from tests.site import junit_cases
+
+PAIR = {"shape": ("-N2",)}
+KINDS = """
+import unittest
+def test_passes(record_property): record_property("speed", 3)
+@pytest.mark.slow
+def test_slow(): print("visible", rank)
+@pytest.mark.skip(reason="never")
+def test_skipped(): pass
+@pytest.mark.xfail(reason="known")
+def test_xfails(): assert False
+@pytest.mark.xfail
+def test_xpasses(): pass
+class TestCase(unittest.TestCase):
+    def test_method(self): self.assertEqual(1, 1)
+"""
+FAILURES = """
+@pytest.mark.parametrize("n", range(5))
+def test_it(n): assert n not in (1, 2, 3) or rank == 0
+"""
+
+
+def test_each_kind_of_result_is_counted_and_named_as_pytest_does(local):
+    local.plain_tests(KINDS, "tests/test_it.py")
+    local.write("tests/test_optional.py", "import pytest\npytest.importorskip('absent')")
+    run = local.run("--", "pytest", "--junitxml=out/mine.xml", **PAIR)
+    assert run.counts == {"passed": 3, "skipped": 2, "xfailed": 1, "xpassed": 1}
+    assert (local.dir / "out/mine.xml").read_bytes() == (run.dir / "junit.xml").read_bytes()
+    local.spawn("pytest", "--junitxml=bare.xml", env={"SLURM_LAUNCH_RANK": "0"}).wait(0)
+
+    def names(path):
+        return {
+            (case.get("classname"), case.get("name"), case.find("skipped") is None)
+            for case in ET.parse(path).iter("testcase")
+        }
+
+    assert names(run.dir / "junit.xml") == names(local.dir / "bare.xml")
+    assert ET.parse(run.dir / "junit.xml").find(".//property").attrib == {"name": "speed", "value": "3"}
+
+
+def test_selection_and_no_capture(local):
+    local.plain_tests(KINDS)
+    assert list(local.run("--", "pytest", "-k", "passes and not xpasses", **PAIR).cases) == ["test_passes"]
+    assert "visible" not in local.run("--", "pytest", "-m", "slow", **PAIR).output
+    assert "visible 1" in local.run("--", "pytest", "-m", "slow", "-s", **PAIR).output
+    assert local.run("--", "pytest", "-k", "nothing", expect=5, **PAIR).result["outcome"] == "no-tests"
+    listed = local.run("--", "pytest", "--collect-only", **PAIR)
+    assert "test_it.py::TestCase::test_method" in listed.output and not listed.counts
+
+
+@pytest.mark.parametrize(("flag", "failed"), [("-x", 1), ("--maxfail=2", 2)])
+def test_maxfail_counts_across_ranks_and_steps(local, flag, failed):
+    local.plain_tests(FAILURES)
+    assert local.run("--", "pytest", flag, expect=1, **PAIR).counts == {
+        "passed": 1,
+        "failed": failed,
+        "not_run": 4 - failed,
+    }
+
+
+def test_a_slow_teardown_after_the_same_failure_everywhere_is_no_hang(local):
+    local.plain_tests(
+        "@pytest.fixture\ndef slow():\n    yield\n    time.sleep(1.5)\n    open('torn-down', 'w')\ndef test_it(slow): pytest.skip('all')"
+    )
+    run = local.run("--failure-grace=0.5", "--", "pytest", **PAIR)
+    assert "warning: every test was skipped" in run.output and (local.dir / "torn-down").exists()
+    assert "--min-passed is 1" in local.run("--min-passed=1", "--", "pytest", expect=1, **PAIR).output
+
+
+def test_a_failed_subtest_on_one_rank_fails_the_test(local):
+    local.plain_tests(
+        """
+        import unittest
+        def test_fixture(subtests):
+            for n in range(3):
+                with subtests.test(n=n): assert (n, rank) != (1, 1)
+        def test_skipping_one(subtests):
+            with subtests.test(): pytest.skip("only this")
+        class TestCase(unittest.TestCase):
+            def test_method(self):
+                with self.subTest(size=7): self.assertEqual(rank, 1)
+        """
+    )
+    run = local.run("--", "pytest", expect=1, **PAIR)
+    assert run.counts == {"passed": 1, "failed": 2}
+    assert "n=1" in run.failure("test_fixture") and "size=7" in run.failure("test_method")
+
+
+def test_ranks_have_their_own_temp_and_cache_directories(site):
+    site.mpi_tests(
+        """
+        def test_apart(tmp_path, cache):
+            cache.set("mine", rank)
+            (tmp_path / "mine").write_text(str(rank))
+            assert len(set(comm.allgather(str(tmp_path)))) == 4
+            assert (cache.get("mine", None), (tmp_path / "mine").read_text()) == (rank, str(rank))
+        """
+    )
+    site.run("--", "pytest")
+    site.run("--", "pytest", "--basetemp=base", "--cache-clear")
+
+
+BRANCHES = "def pick(rank):\n" + "".join(f"    if rank == {rank}:\n        return {rank}\n" for rank in range(4))
+
+
+def test_pytest_cov_gives_one_result_across_ranks_and_steps(site):
+    site.write("lib.py", BRANCHES + "def alone():\n    return 1\n")
+    site.plain_tests(
+        "import lib\ndef test_it(): assert lib.pick(rank) == rank\n@pytest.mark.launch(ranks=1)\ndef test_alone(): assert lib.alone()"
+    )
+    options = ("--cov=lib", "--cov-report=term", "--cov-report=json", "--cov-fail-under=100")
+    assert "100%" in site.run("--", "python", "-m", "pytest", *options).output
+    assert json.loads((site.dir / "coverage.json").read_text())["totals"]["missing_lines"] == 0
+    assert (
+        "below the required 100" in site.run("--", "python", "-m", "pytest", *options, expect=1, shape=("-N1",)).output
+    )
+
+
+def test_coverage_run_leaves_one_data_file(local):
+    local.write("lib.py", BRANCHES)
+    local.plain_tests("import lib\ndef test_it(): assert lib.pick(rank) == rank")
+    local.run("--", "coverage", "run", "--include=lib.py", "-m", "pytest")
+    local.spawn("coverage", "report", "--fail-under=100").wait(0)
+
+
+def test_a_script_may_run_pytest_twice_and_both_are_judged(local):
+    local.plain_tests("def test_a(): assert rank == 0", "test_a.py")
+    local.plain_tests("def test_b(): os._exit(0)\ndef test_c(): pass", "test_b.py")
+    local.write("both.sh", "#!/bin/sh\npytest test_a.py\npytest test_b.py\nexit 0")
+    run = local.run("--judge=pytest", "--", "./both.sh", expect=1, **PAIR)
+    assert {name: kind for name, (kind, _) in run.cases.items()} == {
+        "test_a": "failure",
+        "test_b": "failure",
+        "test_c": "passed",
+    }
+
+
+def test_a_script_that_fails_after_a_green_pytest_is_red(local):
+    local.plain_tests("def test_it(): pass")
+    run = local.run("--", "sh", "-c", "pytest; exit $SLURM_LAUNCH_RANK", expect=1, **PAIR)
+    assert "rank 1 on node2 exited with status 1 after the last test" in run.result["cause"]
+
+
+def test_a_pytest_that_a_test_starts_is_an_ordinary_one(local):
+    local.write("inner/check.py", "def test_inner(): assert False")
+    local.plain_tests(
+        """
+        import subprocess, importlib.util
+        def test_nested():
+            assert subprocess.run(["pytest", "inner/check.py"]).returncode == 1
+            assert pytest.main(["inner/check.py"]) == 1
+            assert not {"PYTEST_PLUGINS", "PYTHONPATH"} & set(os.environ)
+            assert not [entry for entry in sys.path if entry.endswith(".pyz")]
+        """
+    )
+    assert local.run("--", "pytest", **PAIR).counts == {"passed": 1}
+
+
+def test_pytest_mpis_markers_work(slurm):
+    slurm.mpi_tests(
+        "@pytest.mark.mpi(min_size=4)\ndef test_four(): comm.Barrier()\n@pytest.mark.mpi(min_size=5)\ndef test_five(): pass"
+    )
+    assert slurm.run("--", "pytest", "--with-mpi").counts == {"passed": 1, "skipped": 1}
+
+
+def test_pytest_exit_ends_the_run_red(local):
+    local.plain_tests("def test_a(): pytest.exit('no licence', 0)\ndef test_b(): pass")
+    run = local.run("--", "pytest", expect=1, **PAIR)
+    assert "no licence" in run.result["cause"] and run.counts == {"not_run": 2}
+
+
+def test_collection_errors_stop_the_run_unless_pytest_is_told_to_go_on(local):
+    local.write("test_bad.py", "def oops(")
+    local.plain_tests("def test_it(): pass")
+    assert local.run("--", "pytest", expect=1, **PAIR).counts == {"error": 1}
+    assert local.run("--", "pytest", "--continue-on-collection-errors", expect=1, **PAIR).counts == {
+        "error": 1,
+        "passed": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-n", "2"], "xdist cannot run"),
+        (["--bogus"], "unrecognized arguments: --bogus"),
+        (["absent.py"], "not found: absent.py"),
+    ],
+)
+def test_pytests_usage_errors_and_xdist_are_exit_4(local, words, message):
+    local.plain_tests("def test_it(): pass")
+    assert message in local.run("--", "pytest", *words, expect=4, **PAIR).output
+
+
+def test_a_terminal_gets_one_status_line_with_the_current_test(local):
+    local.plain_tests("def test_quick(): pass\ndef test_waits():\n    while not os.path.exists('go'): time.sleep(0.02)")
+    ours, theirs = pty.openpty()
+    argv = ["timeout", "60", "slurm-launch", "run", "--local", "--", "pytest"]
+    with subprocess.Popen(argv, cwd=local.dir, env=local.env, stdin=subprocess.DEVNULL, stdout=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        while b"\r\x1b[K[1/2] 1 passed | running test_it.py::test_waits" not in shown:
+            shown += os.read(ours, 4096)
+        (local.dir / "go").touch()
+        assert process.wait() == 0 and b"PASSED" not in shown
+    os.close(ours)
+
+
+def test_the_oldest_pytest_on_the_oldest_python(local):
+    pyenv = sorted(Path.home().glob(".pyenv/versions/3.9*/bin/python"))
+    python = pyenv[0] if pyenv else shutil.which("python3.9") or "/usr/bin/python3"
+    old = supplies.cached(
+        "pytest7",
+        lambda path: (
+            supplies.run(python, "-m", "venv", path) + supplies.run(path / "bin/pip", "install", "pytest==7.0.0")
+        ),
+    )
+    local.plain_tests(
+        KINDS + "def test_one_rank(tmp_path, cache): assert rank\ndef test_dies(): os._exit(0)\ndef test_last(): pass"
+    )
+    run = local.run("--", old / "bin/pytest", "--assert=plain", "--junitxml=mine.xml", expect=1, **PAIR)
+    assert "pytest-7.0.0" in run.logs("*rank0.log")
+    assert run.counts == {"passed": 4, "failed": 2, "skipped": 1, "xfailed": 1, "xpassed": 1}
+    assert len(junit_cases(local.dir / "mine.xml")) == 9

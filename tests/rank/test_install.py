@@ -1,0 +1,119 @@
+"""Installs on one node. Several `exec` processes with one job id stand for its ranks."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.harness import until
+
+JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+QUICK = ("--install-retry-wait", "0")
+
+
+def alive(pid_file):
+    stat = Path(f"/proc/{int(pid_file.read_text())}/stat")
+    return stat.exists() and " Z " not in stat.read_text()
+
+
+def written(path):
+    return until(lambda: path.exists() and path.read_text().endswith("\n") and path)
+
+
+def test_the_command_replaces_the_entrypoint_and_its_status_is_kept(local):
+    process = local.tool("exec", "--", "sh", "-c", "echo $$; grep SigIgn /proc/self/status; exit 42", expect=42)
+    pid, _, ignored = process.output.split()
+    assert int(pid) == process.process.pid
+    assert not int(ignored, 16) & (1 << signal.SIGPIPE - 1 | 1 << signal.SIGXFSZ - 1)
+    assert not (local.dir / ".slurm-launch").exists()
+
+
+def test_each_try_gets_a_fresh_directory(local):
+    install = 'ls -A "$SLURM_LAUNCH_PREFIX" >> seen; echo try >> seen; touch "$SLURM_LAUNCH_PREFIX/half"; [ $(wc -l < seen) = 3 ]'
+    local.tool("exec", *QUICK, "--install", install, "--", "true")
+    assert (local.dir / "seen").read_text().split() == ["try"] * 3
+
+
+def test_a_time_limit_ends_the_whole_tree_even_a_daemon(local):
+    install = "(setsid sh -c 'echo $$ > daemon; exec sleep 500' &); sleep 500"
+    done = local.tool(
+        "exec", "--install-attempts=1", "--install-timeout=1", "--install", install, "--", "true", expect=10
+    )
+    assert "timed out after 1s" in done.output
+    assert not alive(local.dir / "daemon")
+
+
+def test_a_holder_that_is_killed_leaves_nothing_and_the_next_installs_afresh(local):
+    install = 'if [ ! -e first ]; then touch "$SLURM_LAUNCH_PREFIX/half"; echo $$ > first; exec sleep 500; fi'
+    words = ("slurm-launch", "exec", "--install", install, "--", "sh", "-c", 'ls "$SLURM_LAUNCH_PREFIX"; echo ran')
+    holder = local.spawn(*words, env=JOB)
+    first = written(local.dir / "first")
+    waiter = local.spawn(*words, env=JOB)
+    holder.process.kill()
+    assert waiter.wait(0).output == "ran\n"
+    until(lambda: not alive(first))
+    assert not list(Path(local.env["TMPDIR"]).rglob("half"))
+
+
+def test_a_rank_that_waits_for_a_frozen_holder_gives_up(local):
+    words = ("slurm-launch", "exec", "--install-attempts=1", "--install", "echo $$ > holding; sleep 500")
+    holder = local.spawn(*words, "--", "true", env=JOB)
+    written(local.dir / "holding")
+    waiter = local.spawn(*words, "--install-timeout=0.1", "--", "true", env=JOB)
+    assert "another process has held" in waiter.wait(10).output
+    holder.process.kill()
+
+
+def test_a_failure_binds_the_nodes_other_ranks_but_not_a_later_job(local):
+    local.write("key", "")
+    words = ("exec", "--install-attempts=1", "--install-key=key", "--install", "echo >> tries; false", "--", "true")
+    for env in (JOB, JOB, JOB | {"SLURM_JOB_ID": "8"}):
+        assert "exited with status 1" in local.tool(*words, env=env, expect=10).output
+    assert (local.dir / "tries").read_text() == "\n\n"
+
+
+def test_an_install_that_asks_a_question_fails_and_does_not_wait(local):
+    script = "sleep 500 | { slurm-launch exec --install-attempts 1 --install 'read answer' -- true; echo $? > code; }"
+    shell = local.spawn("setsid", "sh", "-c", script)
+    assert written(local.dir / "code").read_text() == "10\n"
+    os.killpg(shell.process.pid, signal.SIGKILL)
+
+
+def test_a_filesystem_without_flock_is_an_error(local):
+    # No filesystem here refuses flock, so the call itself is made to.
+    script = (
+        "import errno, fcntl, sys\nfrom slurm_launch.cli import main\n"
+        "def refuse(*_): raise OSError(errno.ENOSYS, 'no')\nfcntl.flock = refuse\n"
+        "sys.exit(main(['exec', '--install', 'touch installed', '--', 'true']))"
+    )
+    assert "has no flock; set --node-dir" in local.spawn("python", "-c", script).wait(10).output
+    assert not (local.dir / "installed").exists()
+
+
+def test_a_source_file_from_windows_means_the_same(local):
+    (local.dir / "setup.sh").write_bytes(b"\xef\xbb\xbfexport A=1\r\n\r\nexport B='x y'\r\n")
+    assert local.tool("exec", "--source=setup.sh", "--", "sh", "-c", 'printf "$A|$B|"').output == "1|x y|"
+
+
+def test_a_warm_start_imports_neither_the_lock_nor_the_retry_library(local):
+    local.write("key", "")
+    words = ("python", "-X", "importtime", "-m", "slurm_launch", "exec", "--install=true", "--install-key=key", "true")
+    assert "filelock" in local.spawn(*words).wait(0).output
+    warm = local.spawn(*words).wait(0).output
+    assert not [name for name in ("filelock", "tenacity", "dataclasses", "subprocess", "mpi4py") if name in warm]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "no-such-command"], "cannot run 'no-such-command'"),
+        (["--requirements", "absent.txt", "--", "true"], "absent.txt: no such file"),
+        (["--barrier-timeout", "soon", "--", "true"], "'soon' is not a duration"),
+        (["--instal", "x", "--", "true"], "did you mean --install?"),
+        (["--env", "NOT_SET_ANYWHERE", "--", "true"], "write NAME=VALUE"),
+        ([], "no command"),
+    ],
+)
+def test_bad_input_is_exit_4_with_the_cause(local, words, message):
+    assert message in local.tool("exec", *words, expect=4).output

@@ -34,7 +34,7 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
     if last.startswith("slurm-launch: "):
         outcome = Outcome.USAGE_ERROR if "--python" in last else Outcome.INFRASTRUCTURE
         return Concluded(outcome, last.removeprefix("slurm-launch: "), findings)
-    if log and status.state in ("FAILED", ""):
+    if status.state == "FAILED" or (log and not status.state):
         return Concluded(Outcome.USAGE_ERROR, "the launcher could not start on the node; check --python", findings)
     return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost before it began{state}", findings, retry=True)
 

@@ -112,7 +112,7 @@ class Hub:
 
     def _read(self, peer: Peer) -> None:
         try:
-            data = peer.socket.recv(65536)
+            data = peer.socket.recv(65536 if peer.hello else _STRANGER_BYTES)
             for line in filter(None, peer.lines.feed(data)):
                 message = parse(line)
                 if not peer.hello:

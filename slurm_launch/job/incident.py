@@ -69,7 +69,7 @@ class Inquest:
     """An incident, with what each rank had to show for it."""
 
     def __init__(self, incident: Incident, remains: Mapping[int, Remains], hosts: Sequence[str], testers: int) -> None:
-        self._incident = incident
+        self.incident = incident
         self._remains = remains
         self._hosts = hosts
         self._testers = testers
@@ -83,15 +83,15 @@ class Inquest:
     @property
     def outcome(self) -> Outcome:
         """For an incident outside any test."""
-        incident = self._incident
+        incident = self.incident
         early = incident.stage in (Stage.BOOTING, Stage.COLLECTING) and not incident.collection_errors
         return Outcome.USAGE_ERROR if early and incident.code == _PYTEST_USAGE else Outcome.FAILED
 
     def _stuck(self) -> list[int]:
-        return [rank for rank in range(len(self._hosts)) if rank not in self._incident.waiting]
+        return [rank for rank in range(len(self._hosts)) if rank not in self.incident.waiting]
 
     def summary(self) -> str:
-        incident = self._incident
+        incident = self.incident
         who = name_ranks(self._culprits, self._hosts) if self._culprits else ""
         if self._culprits and self._culprits[0] >= self._testers:
             who = f"worker {who}"
@@ -128,11 +128,16 @@ class Inquest:
     def _describe_stuck(self) -> str:
         return name_ranks(self._stuck() or range(len(self._hosts)), self._hosts)
 
-    def _stack_groups(self) -> list[tuple[list[int], str]]:
+    def _stack_groups(self) -> list[tuple[list[int], tuple[str, str]]]:
         """The smallest group first, since the rank that is somewhere else is most often the cause."""
+
+        def whereabouts(left: Remains) -> tuple[str, str]:
+            title = "stack" if left.stack else "no stack"
+            return title if left.code is None else describe_exit(left.code), tidy_stack(left.stack)
+
         others = [rank for rank in self._stuck() if rank not in self._culprits]
-        stacks = ((rank, tidy_stack(self._remains.get(rank, Remains()).stack)) for rank in others)
-        return sorted(group(stacks, str), key=lambda found: len(found[0]))
+        found = group(((rank, whereabouts(self._remains.get(rank, Remains()))) for rank in others), tuple)
+        return sorted(found, key=lambda alike: len(alike[0]))
 
     def _odd_one(self) -> str:
         groups = self._stack_groups()
@@ -141,7 +146,7 @@ class Inquest:
         return f"; the odd one out is {name_ranks(groups[0][0], self._hosts)}"
 
     def findings(self) -> tuple[Finding, ...]:
-        incident, hosts = self._incident, self._hosts
+        incident, hosts = self.incident, self._hosts
         found = incident.trial.findings() if incident.trial else []
         if incident.cause is Cause.INTERRUPTED:
             found += alike([(rank, ("why pytest stopped", incident.text)) for rank in self._culprits], hosts)
@@ -151,7 +156,7 @@ class Inquest:
             found += self._outputs(self._culprits)
         if incident.stage is Stage.TESTING or not self._culprits:
             groups = self._stack_groups()
-            found += findings_of([(ranks, ("stack" if stack else "no stack", stack)) for ranks, stack in groups], hosts)
+            found += findings_of(groups, hosts)
             if incident.trial and incident.waiting:
                 found += alike([(rank, ("had left the test", "")) for rank in incident.waiting], hosts)
             if not self._culprits and groups and incident.cause is not Cause.DESERTED:
@@ -170,6 +175,6 @@ class Inquest:
         states = dict.fromkeys(self._stuck(), "stuck")
         states |= {rank: status.value for rank, status in trial.statuses().items()}
         states |= dict.fromkeys(self._culprits, Status.FAILED.value)
-        status = Status.ERROR if self._incident.cause is Cause.HALTED else Status.FAILED
-        duration = round(self._incident.duration, 3)
+        status = Status.ERROR if self.incident.cause is Cause.HALTED else Status.FAILED
+        duration = round(self.incident.duration, 3)
         return Judged(trial.case.id, status, duration, step, self.summary(), self.findings(), spans_by_state(states))

@@ -2,9 +2,10 @@
 
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
-from slurm_launch.core.events import Concluded, Finding, Notice, Problem
+from slurm_launch.core.events import Concluded, Event, Finding, Notice, Problem
 from slurm_launch.core.files import listing, tail
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Outcome
@@ -23,6 +24,28 @@ from slurm_launch.job.watchdog import Watchdog
 _DUMP_PATIENCE = 2.0
 _POLITE_STOP = 1.0  # For session fixtures and coverage, in a step that may be poisoned.
 _FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+def _judge_bystanders(incident: Incident, plan: Plan, step: str) -> None:
+    for failed in incident.also_failed:
+        plan.judge(failed.case, failed.verdict(step))
+    for verdict in incident.collection_errors:
+        plan.judge(Case(verdict.test, verdict.test, verdict.test), verdict)
+
+
+def rule_on(inquest: Inquest, plan: Plan, step: str, record: Callable[[Event], None]) -> bool:
+    """For an incident that is not the cluster's fault. Returns whether the step had run all its tests."""
+    incident = inquest.incident
+    _judge_bystanders(incident, plan, step)
+    if incident.stage is Stage.FINISHING:
+        record(Problem(Outcome.FAILED, inquest.summary(), inquest.findings()))
+        return True
+    if incident.trial and incident.cause is not Cause.INTERRUPTED:
+        plan.judge(incident.trial.case, inquest.verdict(incident.trial, step))
+        return False
+    if incident.trial and incident.trial.failed:
+        plan.judge(incident.trial.case, incident.trial.verdict(step))
+    raise Halt(Concluded(inquest.outcome, inquest.summary(), inquest.findings()))
 
 
 class Judge:
@@ -80,7 +103,7 @@ class Judge:
         except Halt as halt:
             raise self._with_running_test(halt, lockstep, crew, plan) from None
         if isinstance(lockstep.ending, Incident):
-            return self._look_into(lockstep.ending, crew, plan)
+            return rule_on(self._inquest(lockstep.ending, crew), plan, crew.step, runtime.record)
         if lockstep.ending is End.POISONED or terms.testers < len(crew.hosts):
             runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), _POLITE_STOP)
         return lockstep.ending is End.WHOLE
@@ -90,7 +113,7 @@ class Judge:
         incident = lockstep.incident(Cause.HALTED, text=conclusion.reason)
         if conclusion.outcome is Outcome.INFRASTRUCTURE:
             return halt
-        self._judge_bystanders(incident, crew, plan)
+        _judge_bystanders(incident, plan, crew.step)
         inquest = Inquest(incident, self._dump(crew), crew.hosts, self._testers(crew))
         trial = incident.trial
         if trial and conclusion.outcome is Outcome.TIME_LIMIT:
@@ -115,25 +138,6 @@ class Judge:
         remains |= self._watchdog.clear_the_cluster(suspicious, silent)
         self._runtime.turn(0)  # A service that has died is the better explanation.
         return Inquest(incident, remains, crew.hosts, self._testers(crew))
-
-    def _judge_bystanders(self, incident: Incident, crew: Crew, plan: Plan) -> None:
-        for failed in incident.also_failed:
-            plan.judge(failed.case, failed.verdict(crew.step))
-        for verdict in incident.collection_errors:
-            plan.judge(Case(verdict.test, verdict.test, verdict.test), verdict)
-
-    def _look_into(self, incident: Incident, crew: Crew, plan: Plan) -> bool:
-        inquest = self._inquest(incident, crew)
-        self._judge_bystanders(incident, crew, plan)
-        if incident.stage is Stage.FINISHING:
-            self._runtime.record(Problem(Outcome.FAILED, inquest.summary(), inquest.findings()))
-            return True
-        if incident.trial and incident.cause is not Cause.INTERRUPTED:
-            plan.judge(incident.trial.case, inquest.verdict(incident.trial, crew.step))
-            return False
-        if incident.trial and incident.trial.failed:
-            plan.judge(incident.trial.case, incident.trial.verdict(crew.step))
-        raise Halt(Concluded(inquest.outcome, inquest.summary(), inquest.findings()))
 
     def _combine_coverage(self, plan: Plan, node: str, incomplete: bool) -> None:
         run, settings = self._runtime.run, plan.settings

@@ -22,6 +22,8 @@ from slurm_launch.job.watchdog import Watchdog
 
 CONTROLLER_PATIENCE = 900.0
 _MIN_START_TIMEOUT = 60.0
+_STEWARDS_START_TIMEOUT = 600.0
+_REGISTRATION_PATIENCE = 120.0
 _END_PATIENCE = 2.0
 _SPARE_FILES = 64
 
@@ -35,6 +37,9 @@ class Steps:
         self._attempt = f"{runtime.attempt.number}{requeued}"
         self._judged_env = {"PYTHONHASHSEED": str(runtime.ledger.info.hash_seed), "PYTHONUNBUFFERED": "1"}
         self.node_root = ""
+        self._outage: Deadline | None = None  # Since a step was first refused for now.
+        self._recovery: Deadline | None = None
+        self._started_roles: set[str] = set()
         self._role_hosts = {
             role.name: list(dict.fromkeys(self.hosts_of(role) or runtime.allocation.nodes))
             for role in (runtime.spec.judged, *runtime.spec.services)
@@ -59,12 +64,10 @@ class Steps:
         self._watchdog.stewards = self._launch(role, runtime.allocation.nodes, pytest=False)
 
     def _see_stewards_up(self) -> None:
-        runtime, deadline = self._runtime, Deadline(CONTROLLER_PATIENCE)
-        while (crew := self._watchdog.stewards) and not self._see_up(crew, _MIN_START_TIMEOUT * 5, deadline):
+        while (crew := self._watchdog.stewards) and not self._see_up(crew, _STEWARDS_START_TIMEOUT):
             self.launch_stewards()
-        if crew and not self.node_root and (hello := crew.peers[0].hello):
+        if crew and (hello := crew.peers[0].hello):
             self.node_root = hello.root
-        runtime.turn(0)
 
     def start(self, role: Role, hosts: tuple[str, ...] | None, pytest: bool = False) -> Crew:
         """Returns once every rank has passed the barrier."""
@@ -78,10 +81,10 @@ class Steps:
 
     def see_released(self, crew: Crew, role: Role, hosts: tuple[str, ...] | None, pytest: bool = False) -> Crew:
         self._see_stewards_up()
-        options, deadline = role.options, Deadline(CONTROLLER_PATIENCE)
+        options = role.options
         # The ranks bound their own waits. This limit is for a step that has no rank left to do so.
         limit = max(options.barrier_timeout, _MIN_START_TIMEOUT)
-        while not self._see_up(crew, limit, deadline, options.install_budget + 2 * options.install_timeout):
+        while not self._see_up(crew, limit, options.install_budget + 2 * options.install_timeout):
             crew = self._launch(role, hosts, pytest)
         return crew
 
@@ -136,7 +139,7 @@ class Steps:
             raise UsageError(f"cannot run {error.filename} on {os.uname().nodename}: it is not on PATH") from None
         return crew
 
-    def _see_up(self, crew: Crew, start_limit: float, controller: Deadline, busy_limit: float = 0.0) -> bool:
+    def _see_up(self, crew: Crew, start_limit: float, busy_limit: float = 0.0) -> bool:
         """False if the controller was away, and the step is to be launched again."""
         runtime = self._runtime
         log = runtime.run.step_log(crew.step)
@@ -155,11 +158,12 @@ class Steps:
             lambda: crew.all_sent("Released") or broken(), start_limit + busy_limit
         )
         if crew.all_sent("Released"):
+            self._started_roles.add(crew.role)
+            self._outage = self._recovery = None
             return True
         runtime.wait(lambda: crew.launcher_status() is not None, 1.0)  # For its last words.
         words = tail(log)
-        if not crew.peers and UNREACHABLE.search(words) and "supervisor" not in words and not controller.passed:
-            runtime.record(Notice("Slurm's controller does not answer; trying to start the step again", warning=True))
+        if not crew.peers and self._refused_for_now(crew, words):
             self.end(crew)
             runtime.wait(lambda: False, 2.0)
             return False
@@ -172,16 +176,35 @@ class Steps:
                 f"{len(crew.peers)} ranks have called, from {here}\n{words}",
             )
         if dead := [rank for rank in crew.exits if rank in fallen()]:
-            output = crew.remains[dead[0]].output
-            raise InstallError(
-                f"{crew.name(dead[0])} {describe_exit(crew.exits[dead[0]])} before its command\n{output}"
-            )
+            fate, output = describe_exit(crew.exits[dead[0]]), crew.remains[dead[0]].output
+            raise InstallError(f"{crew.name(dead[0])} {fate} before its command\n{output}")
+        raise self._launch_error(crew, words)
+
+    def _refused_for_now(self, crew: Crew, words: str) -> bool:
+        """A controller that has just restarted refuses steps, with any excuse, until the nodes register."""
+        if "slurm-launch: " in words:
+            return False
+        if UNREACHABLE.search(words):
+            self._recovery = Deadline(_REGISTRATION_PATIENCE)
+        elif "Unable to create step" not in words:
+            return False
+        elif not self._recovery and crew.role in self._started_roles:
+            self._recovery = Deadline(_REGISTRATION_PATIENCE)
+        if self._recovery and not self._outage:
+            self._outage = Deadline(CONTROLLER_PATIENCE)
+            text = "Slurm's controller does not answer, or refuses a step for now; trying again"
+            self._runtime.record(Notice(text, warning=True))
+        return bool(self._recovery and self._outage and not self._recovery.passed and not self._outage.passed)
+
+    def _launch_error(self, crew: Crew, words: str) -> LaunchError:
+        run = self._runtime.run
+        if f"{run.launch_script.name}: No such file" in words:
+            return UsageError(f"the run directory {run.path} is not shared with every node\n{words}")
         ours = re.search(r"^slurm-launch: (.*)", words, re.MULTILINE)
-        trouble = "cannot reach the supervisor" in words or UNREACHABLE.search(words) or (crew.hosts and not ours)
-        outcome = Outcome.INFRASTRUCTURE if trouble else Outcome.USAGE_ERROR
-        if runtime.run.launch_script.name in words and "No such file" in words:
-            raise UsageError(f"the run directory {runtime.run.path} is not shared with every node\n{words}")
-        raise LaunchError(outcome, f"{ours[1] if ours else f'step {crew.step} could not start'}\n{words}")
+        # What has worked once, or has got as far as calling us, was no mistake of the user's.
+        worked = self._outage or crew.role in self._started_roles or (crew.hosts and not ours)
+        outcome = Outcome.INFRASTRUCTURE if worked or "reach the supervisor" in words else Outcome.USAGE_ERROR
+        return LaunchError(outcome, f"{ours[1] if ours else f'step {crew.step} could not start'}\n{words}")
 
     def _check_file_limit(self, ranks: int) -> None:
         needed = ranks + len(self._runtime.allocation.nodes) + _SPARE_FILES

@@ -95,8 +95,9 @@ class Watchdog:
             found, dead = self._roll_call(lost_logs or {})
             if dead or runtime.signal:
                 status = self._ask_slurm()
-                # If the controller is out of reach too, the node that is cut off may be this one.
-                named = () if status.phase is Phase.UNKNOWN else tuple(dead)
+                # With no controller, the node that is cut off may be this one. And all nodes at once is no node.
+                doubtful = status.phase is Phase.UNKNOWN or len(dead) == len(runtime.allocation.nodes)
+                named = () if doubtful else tuple(dead)
                 reason = f"a node failed: lost contact with {name_some(dead)}"
                 raise Halt(Concluded(Outcome.INFRASTRUCTURE, reason, retry=True, dead_nodes=named))
         for crew in runtime.crews.values():

@@ -31,14 +31,15 @@ class Steward:
         self._inbox = Inbox(steward_inbox(step, self._node))
         self._remains: dict[str, Remains] = {}
         self._uplink = Uplink(step, self._node, rank=identity.rank, size=identity.size, root=node_dir.root)
+        self._held: int | None = None
         try:
             self._held = node_dir.hold(self._entry)
         except (LaunchError, OSError) as caught:
             error = caught if isinstance(caught, LaunchError) else disk_error(caught)
             text = f"the node directory on {self._node} is unusable: {error}"
             self._uplink.send(line("Refused", outcome=error.outcome.name, text=text))
-            raise
-        self._uplink.send(line("Released"))
+        else:
+            self._uplink.send(line("Released"))
 
     def run(self) -> None:
         self._uplink.watch_signals()
@@ -103,6 +104,8 @@ class Steward:
         return warnings[:10]
 
     def _sweep(self) -> list[str]:
+        if self._held is None:
+            return []
         os.close(self._held)
         try:
             if wait_until(lambda: remove_if_unused(self._entry), _RANKS_END):

@@ -84,7 +84,10 @@ class Verdict:
 
 
 def conclusion_of(start: Start, last: bool) -> Concluded:
-    return start.conclusion or (UNFINISHED if last else Concluded(Outcome.INFRASTRUCTURE, "the job was requeued"))
+    # A client settles each attempt before the next, so only a requeue leaves an earlier start in doubt.
+    if not last and (not start.conclusion or start.conclusion.provisional):
+        return Concluded(Outcome.INFRASTRUCTURE, "the job was requeued")
+    return start.conclusion or UNFINISHED
 
 
 def decide(ledger: Ledger) -> Verdict:

@@ -8,7 +8,15 @@ def record = [junit: [], archived: [], sshAgent: [], errors: []].collectEntries 
 def build = [result: 'SUCCESS']
 def secrets = [:]
 def env = [BUILD_NUMBER: '7']
-def matching = { Map arguments, String key -> new FileNameFinder().getFileNames('.', arguments[key], arguments.excludes ?: '') }
+def matching = { Map arguments, String key ->
+    def glob = { String patterns -> java.nio.file.FileSystems.default.getPathMatcher("glob:./{${patterns}}") }
+    def found = []
+    new File('.').eachFileRecurse(groovy.io.FileType.FILES) { file ->
+        def path = file.toPath()
+        if (glob(arguments[key]).matches(path) && !glob(arguments.excludes ?: '').matches(path)) found << file.canonicalPath
+    }
+    return found
+}
 
 def steps = new Binding(
     env: env, currentBuild: build, scm: 'scm', checkout: { }, agent: { 'agent' },

@@ -179,7 +179,7 @@ def test_clean_removes_what_is_old_and_idle_and_nothing_else(slurm):
     assert "removed" not in slurm.tool(*clean).output
     assert slurm.tool(*clean, "--older-than=0", "--dry-run").output.count("would remove") == 2
     assert finished.dir.exists() and len(cached()) == 2
-    assert f"kept {busy.dir}: in use" in slurm.tool(*clean, "--older-than=0").output
+    assert f"kept .slurm-launch/{busy.dir.name}: in use" in slurm.tool(*clean, "--older-than=0").output
     assert not finished.dir.exists() and len(cached()) == 1 and foreign.exists()
     (slurm.dir / "go").touch()
     busy.wait(0)

@@ -71,6 +71,8 @@ def test_a_cut_link_is_not_blamed_on_the_test_that_times_out(disposable):
     disposable.cluster.set_link("n2", "down")
     assert run.wait(12).counts == {"passed": 1, "not_run": 2}
     assert "n2" in run.failure("infrastructure")
+    until(lambda: not [command for command in disposable.strays() if not command.startswith("slurmstepd")])
+    disposable.cluster.power_off("n2")  # Its slurmstepd goes on trying to reach the controller.
 
 
 def test_a_preempted_run_goes_on_and_two_clients_submit_it_once(slurm):

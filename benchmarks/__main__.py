@@ -1,0 +1,41 @@
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import overhead, scale
+from tests import supplies
+from tests.cluster.harness import Cluster, why_unavailable
+from tests.site import Site
+
+# Each benchmark, and the nodes that it needs.
+BENCHMARKS = {
+    overhead.in_allocation: 2,
+    overhead.submit_to_exit: 2,
+    overhead.warm_exec: 0,
+    overhead.barrier_release: 2,
+    overhead.lockstep: 2,
+    overhead.reactions: 2,
+    overhead.true_verdict: 2,
+    scale.barrier_operations: 0,
+    scale.supervisor: 0,
+    scale.many_ranks: 16,
+    scale.many_tests: 2,
+}
+
+
+def main(names):
+    known = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
+    if trouble := why_unavailable() or (set(names) - set(known) and f"the benchmarks are {', '.join(known)}"):
+        sys.exit(trouble)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
+        product = supplies.install_product(Path(scratch))
+        for name in names or known:
+            nodes = BENCHMARKS[known[name]]
+            with Cluster(nodes or 1) as cluster:
+                (cluster.shared / name).mkdir()
+                site = Site(cluster.shared / name, product, cluster if nodes else None)
+                for line in known[name](site):
+                    print(f"{name}: {line}", flush=True)
+
+
+main(sys.argv[1:])

@@ -1,0 +1,87 @@
+"""How costs grow with ranks and tests."""
+
+import heapq
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.overhead import LEAN, SMALL, timed
+from slurm_launch.rank.barrier import Barrier
+from slurm_launch.rank.identity import Identity
+from slurm_launch.rank.markers import MarkerDirectory
+from tests.site import TWO_BY_TWO
+
+
+def _count_barrier(directory, size):
+    """The real barrier on a real directory, with a fake clock. Ranks arrive over one second."""
+    counts, now, hosts = Counter(), 0.0, [f"n{rank // 8}" for rank in range(size)]
+
+    def counted(name):
+        real = getattr(os, name)
+
+        def call(*arguments, **keywords):
+            counts["operations"] += 1
+            result = real(*arguments, **keywords)
+            counts["entries"] += len(result) if name == "listdir" else 0
+            return result
+
+        return call
+
+    def life(rank):
+        barrier = Barrier(MarkerDirectory(str(directory)), Identity(rank, 0, hosts[rank], hosts), lambda: now)
+        barrier.mark("started")
+        yield rank / size
+        yield from barrier.wait(60, 0, print)
+
+    queue = [(0.0, rank, life(rank)) for rank in range(size)]
+    with mock.patch.multiple(
+        os, **{name: counted(name) for name in ("listdir", "open", "link", "mkdir", "stat", "unlink")}
+    ):
+        while queue:
+            now, rank, steps = heapq.heappop(queue)
+            if (pause := next(steps, None)) is not None:
+                heapq.heappush(queue, (now + pause, rank, steps))
+    return counts
+
+
+def barrier_operations(site):
+    counts = {size: _count_barrier(site.dir / str(size), size) for size in (64, 256, 1024)}
+    for kind in ("operations", "entries"):
+        found = ", ".join(f"{counts[size][kind]:,} at {size}" for size in counts)
+        yield f"{kind}: {found} ranks: {counts[1024][kind] / counts[64][kind]:.1f}x for 16x the ranks (target: linear)"
+
+
+def supervisor(site):
+    simulator = Path(__file__).with_name("simulated_ranks.py")
+    site.write("bin/mpiexec", f'#!/bin/sh\nexec {sys.executable} {simulator} "$@"')
+    site.env["PATH"] = f"{site.dir}/bin:{site.env['PATH']}"
+    costs = {}
+    for ranks, tests in ((256, 1000), (1024, 250), (1024, 1000)):
+        run = site.start("--", "pytest", shape=("-N8", f"-n{ranks}"), env={"TESTS": str(tests)}).wait(0, timeout=900)
+        assert run.counts == {"passed": tests}
+        measured = json.loads((site.dir / "measured.json").read_text())
+        costs[ranks, tests] = measured["cpu"]
+        each = 1000 * (run.events("Judged")[-1]["at"] - run.events("Running")[0]["at"]) / tests
+        yield f"{ranks} ranks, {tests} tests: {each:.1f} ms a test, {measured['megabytes']:.0f} MB (targets: 100 ms, 300 MB)"
+    ranks, tests = (costs[1024, 1000] / costs[smaller] for smaller in ((256, 1000), (1024, 250)))
+    yield f"its CPU time is {ranks:.1f}x for 4x the ranks, and {tests:.1f}x for 4x the tests (target: linear)"
+
+
+def _against_bare(site, shape, tests):
+    site.mpi_tests(SMALL.format(tests))
+    bare = timed(site, ["srun", "--mpi=pmix", "--wait=0", *shape, "pytest"])
+    ours = timed(site, ["slurm-launch", "run", "--run-dir=run", *shape, "--", "pytest"], LEAN)
+    assert json.loads((site.dir / "run/result.json").read_text())["counts"]["passed"] == tests
+    page = (site.dir / "run/report.html").stat().st_size / 1e6
+    yield f"{ours:.1f}s against bare srun's {bare:.1f}s: {ours / bare:.2f}x; report.html has {page:.2f} MB"
+
+
+def many_ranks(site):
+    return _against_bare(site, ("-N16", "--ntasks-per-node=4"), 20)
+
+
+def many_tests(site):
+    return _against_bare(site, TWO_BY_TWO, 20_000)

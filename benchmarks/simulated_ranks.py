@@ -1,0 +1,53 @@
+"""Stands in for mpiexec under --local: one process that plays every rank, each on its own real socket."""
+
+import json
+import os
+import resource
+import socket
+import sys
+from pathlib import Path
+
+size, step = int(sys.argv[2]), json.loads(Path(sys.argv[-1]).read_text())
+hosts, tests = os.environ["SLURM_LAUNCH_PRETEND_HOSTS"].split(","), int(os.environ["TESTS"])
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def line(kind, **fields):
+    return json.dumps({"type": kind, **fields}).encode() + b"\n"
+
+
+def await_order(link, wanted):
+    while (kind := json.loads(link.readline())["type"]) != wanted:
+        items = [{"id": f"test_it.py::test_it[{number}]"} for number in range(tests)]
+        send([link], line("Items", items=items, last=True) if kind == "List" else line("Pong"))
+
+
+def send(links, data):
+    for link in links:
+        link.write(data)
+        link.flush()
+
+
+links = []
+for rank in range(size):
+    connection = socket.create_connection((step["hosts"][0], step["port"]), timeout=120)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    links.append(connection.makefile("rwb"))
+    send(links[-1:], line("Hello", token=step["token"], step=step["name"], node=hosts[rank], rank=rank, size=size))
+send(
+    links,
+    line("Installed") + line("Released") + line("Opened") + line("Collected", digest="d", world=size, settings={}),
+)
+for position in range(tests + 1):
+    done = line("Done", position=position, status="passed", duration=0.001, world=size)
+    for link in links:
+        await_order(link, "Go" if position else "Assign")
+        send([link], done if position < tests else line("Finished", status=0))
+
+supervisor = Path(f"/proc/{os.getppid()}")
+peak = next(row for row in (supervisor / "status").read_text().splitlines() if row.startswith("VmHWM"))
+ticks = sum(map(int, (supervisor / "stat").read_text().rpartition(")")[2].split()[11:13]))
+Path("measured.json").write_text(json.dumps({"megabytes": int(peak.split()[1]) / 1000, "cpu": ticks}))
+send(links, line("Remains", code=0))
+for link in links:
+    await_order(link, "End")

@@ -1,0 +1,86 @@
+"""Scripts and command lines, pinned. UPDATE_SNAPSHOTS=1 writes them anew."""
+
+import os
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import pytest
+
+from slurm_launch.backends.base import JobStatus, Phase, StepRequest
+from slurm_launch.backends.sbatch import batch_script
+from slurm_launch.backends.slurm_commands import parse_status
+from slurm_launch.backends.srun import srun_argv
+from slurm_launch.client.endings import ending_of
+from slurm_launch.client.poller import pause_before
+from slurm_launch.client.stage import launch_script
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.run_options import RoleOptions, RunOptions
+from slurm_launch.core.rundir import RunDir
+from slurm_launch.core.spec import RunInfo
+
+
+def assert_snapshot(name, text):
+    path = Path(__file__).with_name("snapshots") / name
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        path.write_text(text)
+    assert text == path.read_text()
+
+
+def test_the_batch_script():
+    info = RunInfo(1, "20260101-000000-abcd", ("pytest", "-k", "a or b"), "/shared/project", "slurm", "pytest", 1)
+    options = RunOptions({"nodes": "2", "ntasks-per-node": "2", "time": "1:30"})
+    assert_snapshot("plain.sbatch", batch_script(info, options, RunDir("/shared/project/run").attempt(1)))
+
+
+def test_the_batch_script_of_a_retry_in_an_awkward_place():
+    info = RunInfo(1, "20260101-000000-abcd", ("sh", "-c", "a\nb"), "/shared/my runs", "slurm", "exit-code", 1)
+    options = RunOptions({"cpus-per-task": "8", "sbatch-arg": ["--comment", 'say "hi"', "-x", "n9"]})
+    attempt = RunDir("/shared/my runs/50% #2 'x'").attempt(2)
+    assert_snapshot("retry.sbatch", batch_script(info, options, attempt, exclude=["n2"]))
+
+
+def test_the_launch_script():
+    assert_snapshot("launch.sh", launch_script(None, "/my env/bin/python").decode())
+
+
+def test_pyxis_gets_one_list_of_mounts_and_one_of_variables():
+    """As pyxis's README has them: IMAGE may hold `#`, mounts are SRC:DST[:FLAGS], and variables are names."""
+    options = RoleOptions(
+        {
+            "container-image": "registry.example#team/image:1.0",
+            "container-mounts": ["/data:/data:ro"],
+            "srun-arg": ["--container-env=FIRST", "--container-writable", "--container-env", "SECOND"],
+        }
+    )
+    request = StepRequest(
+        "tests-1.1", ("/bin/sh", "launch.sh"), Path("log"), None, options, ("/shared/run", "/tmp/node")
+    )
+    argv = srun_argv(request, ("n1", "n2"), {"PMIX_MCA_gds": "hash", "HOME": "/home/me"})
+    assert_snapshot("pyxis.argv", "\n".join(argv) + "\n")
+
+
+@pytest.mark.parametrize(
+    ("row", "phase", "outcome"),
+    [
+        ("123|CANCELLED by 1234|N/A|1:00|||n1|None|", Phase.ENDED, Outcome.CANCELLED),
+        ("CLUSTER: b\n123+0|TIMEOUT|N/A|INVALID|||n1|TimeLimit|", Phase.ENDED, Outcome.TIME_LIMIT),
+        ("123|RUNNING|2026-01-01T00:00:00|UNLIMITED|||n1|None|", Phase.RUNNING, Outcome.INFRASTRUCTURE),
+        ("123|HIBERNATING|N/A||||||", Phase.UNKNOWN, None),
+        ("1234|RUNNING|N/A||||||", Phase.ENDED, None),
+    ],
+)
+def test_squeues_rows(row, phase, outcome):
+    status = parse_status(row, "123")
+    assert (status.phase, status.ending() and status.ending().outcome) == (phase, outcome)
+
+
+def test_slurms_completed_is_no_verdict():
+    assert ending_of(None, True, JobStatus(Phase.ENDED, "COMPLETED"), "", "run").outcome is Outcome.INFRASTRUCTURE
+
+
+def test_the_controller_is_asked_ever_less_often():
+    moments = list(
+        accumulate(range(200), lambda elapsed, question: elapsed + pause_before(question, elapsed), initial=0)
+    )
+    pauses = [later - earlier for earlier, later in pairwise(moments)]
+    assert min(pauses[3:]) >= 5 and pauses[-1] == pytest.approx(60)

@@ -1,0 +1,154 @@
+import json
+import os
+import shutil
+import subprocess
+import xml.etree.ElementTree as ET
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slurm_launch.cli import main
+from slurm_launch.core.events import Concluded, Finding, Judged, NodePhase, Status
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.report.html import report_html
+from slurm_launch.report.junit import junit_xml
+from slurm_launch.report.timeline import idle_seconds, spans_of
+from slurm_launch.report.verdict import decide
+from tests.report.samples import WHOLE, new_ledger, opening
+
+TESTS = ("a", "b", "c")
+verdicts = st.builds(
+    Judged, st.sampled_from(TESTS), st.sampled_from([status for status in Status if status is not Status.NOT_RUN])
+)
+conclusions = st.sampled_from(
+    [[], [WHOLE], [WHOLE], [Concluded(Outcome.INFRASTRUCTURE, "x")], [Concluded(Outcome.CANCELLED, "x")]]
+)
+attempts = st.builds(lambda judged, end: [*opening(TESTS), *judged, *end], st.lists(verdicts, max_size=5), conclusions)
+
+
+@given(st.lists(attempts, max_size=3))
+def test_green_needs_every_test_no_failure_ever_and_a_last_attempt_that_ended_whole(history):
+    verdict = decide(new_ledger(*history))
+    judged = [event for events in history for event in events if isinstance(event, Judged)]
+    complete = {event.test for event in judged} == set(TESTS) and history[-1][-1] is WHOLE
+    failed = {event.test for event in judged if event.status.red}
+    assert (verdict.outcome is Outcome.PASSED) == (complete and not failed)
+    assert {result.judged.test for result in verdict.failures} == failed
+    suite = ET.fromstring(junit_xml(verdict))[0]
+    assert bool(int(suite.get("failures")) + int(suite.get("errors"))) == (verdict.outcome is not Outcome.PASSED)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, [name for name, _ in attributes]))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def failing(text, hosts=("n1", "n2"), ranks=None):
+    judged = Judged(
+        f"t[{text}]",
+        Status.FAILED,
+        1,
+        "step",
+        text,
+        (Finding(text, text, "1"),),
+        ranks or {"failed": "1", "passed": "0"},
+    )
+    return decide(new_ledger([*opening([], hosts), judged, WHOLE]))
+
+
+nasty = st.lists(
+    st.sampled_from(["<script>", "</pre>", '"><a', "&", "]]>", "\x00", "\x1b[0m", "\ud800", "\uffff"]) | st.text(),
+    min_size=1,
+)
+
+
+@given(nasty.map(lambda parts: "x" + "".join(parts)))
+def test_whatever_a_test_prints_stays_text(text):
+    assert len(ET.fromstring(junit_xml(failing(text))).findall(".//failure")) == 1
+    html = report_html(failing(text), Path("/shared/run"))
+    assert Page(html.encode().decode()).tags == Page(report_html(failing("x"), Path("/shared/run"))).tags
+
+
+def test_the_page_does_not_grow_with_the_number_of_ranks():
+    def size(count):
+        hosts = tuple(f"n{rank // 8}" for rank in range(count))
+        return len(report_html(failing("x", hosts, {"failed": "1", "stuck": f"0,2-{count - 1}"}), Path("/")))
+
+    assert size(8192) < 1.1 * size(1024)
+
+
+def test_the_timeline_shows_the_straggler_and_the_idle_time():
+    phases = [("n1", "installed"), ("n2", "installed"), ("n1", "released"), ("n2", "released")]
+    start = new_ledger([*opening([]), *(NodePhase("step", *phase) for phase in phases), WHOLE]).last
+    spans = spans_of(start, "tests")
+    assert [(span.activity, span.start, span.end) for span in spans if span.node == "n2"] == [
+        ("install", 1, 4),
+        ("barrier wait", 4, 6),
+        ("tests", 6, 7),
+    ]
+    assert idle_seconds(start, spans) == 2 * (1 + 2)
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+
+
+def test_a_run_directory_of_format_1_opens_whole(released, capfd):
+    expected = json.loads((released / "result.json").read_text())
+    (released / "result.json").unlink()
+    assert main(["report", str(released)]) == 1
+    assert json.loads((released / "result.json").read_text()).items() >= expected.items()
+    assert "rank 2 on n3 was killed by SIGSEGV" in (released / "junit.xml").read_text()
+    capfd.readouterr()
+    assert main(["status", "--json", str(released)]) == 0
+    assert json.loads(capfd.readouterr().out)["state"] == "finished"
+
+
+def test_a_later_format_is_refused_clearly(released, capsys):
+    info = released / "run.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"format": 2}))
+    assert main(["report", str(released)]) == 4 and "upgrade slurm-launch" in capsys.readouterr().err
+
+
+def test_chromium_shows_the_cause_before_the_grid_and_the_timeline(released, tmp_path, needs):
+    needs("chromium")
+    main(["report", str(released)])
+    quiet = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
+    argv = [
+        "chromium",
+        "--headless",
+        *quiet,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        f"--user-data-dir={tmp_path}/profile",
+    ]
+    dom = subprocess.run(
+        [*argv, "--dump-dom", (released / "report.html").as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    page = Page(dom.stdout.partition("<body>")[2])
+    assert page.text.startswith("failed (exit 1)test_solver.py::") and page.text.index("need a look") < page.text.index(
+        "Idle:"
+    )
+    assert not [tag for tag, names in page.tags if tag == "script" or {"src", "style"} & set(names)]

@@ -1,0 +1,62 @@
+"""Imports point one way, and the docs follow from the code."""
+
+import ast
+import os
+import re
+
+import pytest
+
+from slurm_launch.cli.arguments import describe
+from slurm_launch.core.options import EntryOptions, ExecOptions
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.run_options import ConfigOptions, RoleOptions, RunOptions
+from tests.supplies import CHECKOUT
+
+MAY_IMPORT = {
+    "cli": {"client", "job", "rank", "backends", "report", "core"},
+    "client": {"backends", "report", "core"},
+    "job": {"backends", "report", "core"},
+    "rank": {"core"},
+    "backends": {"core"},
+    "report": {"core"},
+    "core": set(),
+}
+
+
+@pytest.mark.parametrize("package", [*MAY_IMPORT, "plugin"])
+def test_imports_point_one_way(package):
+    imported = set()
+    for path in (CHECKOUT / "slurm_launch" / package).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0)
+                imported |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
+    ours = {name.split(".")[1] for name in imported if name.startswith("slurm_launch.")} - {"__version__"}
+    assert imported and ours <= (MAY_IMPORT[package] | {package} if package in MAY_IMPORT else set())
+
+
+def test_the_exit_codes_are_those_that_pipelines_depend_on():
+    labels = "passed failed cancelled internal-error usage-error no-tests install-failed barrier-failed infrastructure time-limit"
+    assert {outcome.value: outcome.label for outcome in Outcome} == dict(
+        zip([*range(6), *range(10, 14)], labels.split(), strict=True)
+    )
+
+
+def option_table(kind):
+    rows = ["| Option | Meaning |", "|---|---|"]
+    for option in (option for option in kind.declared() if option.name in vars(kind)):
+        flag = " ".join(filter(None, (option.short and f"{option.short},", f"--{option.key}", option.metavar)))
+        rows.append(f"| `{flag}`{' (repeatable)' * option.repeats} | {describe(option)} |")
+    return "\n".join(rows)
+
+
+def test_the_option_tables_in_the_docs_are_current():
+    """UPDATE_SNAPSHOTS=1 writes them anew."""
+    page = CHECKOUT / "docs/options.md"
+    text = page.read_text()
+    for kind in (EntryOptions, ExecOptions, RoleOptions, RunOptions, ConfigOptions):
+        before, after = re.split(rf"<!-- {kind.__name__} -->\n(?:\|.*\n)*", text)
+        text = f"{before}<!-- {kind.__name__} -->\n{option_table(kind)}\n{after}"
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        page.write_text(text)
+    assert page.read_text() == text

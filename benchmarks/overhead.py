@@ -30,9 +30,18 @@ def timed(site, words, env=None):
     return seconds
 
 
-def side_by_side(site, rounds, *commands, env=None):
-    """Medians. The commands take turns, after one round that warms the caches."""
-    times = [[timed(site, words, env) for words in commands] for _ in range(rounds + 1)]
+def side_by_side(site, rounds, *commands, env=None, scatter=0):
+    """Medians. The commands take turns, after one round that warms the caches.
+
+    Slurm starts jobs on a tick. `scatter` spreads each command's rounds evenly over that many seconds of it.
+    """
+
+    def turn(number, words):
+        if scatter:
+            time.sleep((number / rounds * scatter - time.time()) % scatter)
+        return timed(site, words, env)
+
+    times = [[turn(number, words) for words in commands] for number in range(rounds + 1)]
     return [median(column) for column in zip(*times[1:], strict=True)]
 
 
@@ -76,6 +85,7 @@ def submit_to_exit(site):
         ["slurm-launch", "run", *TWO_BY_TWO, "--", "pytest"],
         ["sbatch", "--wait", *TWO_BY_TWO, "--wrap", "srun --mpi=pmix pytest"],
         ["python", "with_submitit.py"],
+        scatter=1,
     )
     yield f"{ours:.2f}s against sbatch --wait's {sbatch:.2f}s: {ours / sbatch:.2f}x (target: below 1)"
     yield f"{ours:.2f}s against submitit's {submitit:.2f}s: {ours / submitit:.2f}x (target: below 1)"

@@ -233,7 +233,7 @@ class Follower:
                 self._cancel(job)
                 attempt.end(replace(ending, provisional=False))
                 return
-            time.sleep(min(0.02 + pending.elapsed / 300, 0.1))
+            time.sleep(0.01 if start and start.conclusion else min(0.05 + pending.elapsed / 600, 0.15))
 
     def _tell(self, job: JobRef, status: JobStatus, began: bool) -> None:
         if status.phase is Phase.PENDING or status.state in ("SUSPENDED", "STOPPED", "CONFIGURING"):

@@ -52,9 +52,9 @@ def descendants(root: int) -> list[int]:
     return found
 
 
-def signal_descendants(number: int, root: int | None = None) -> bool:
-    """Returns whether there were any. `root` is this process or a child of it."""
-    found = descendants(root or os.getpid())
+def signal_descendants(number: int) -> bool:
+    """Returns whether there were any."""
+    found = descendants(os.getpid())
     for pid in found:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

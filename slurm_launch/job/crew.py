@@ -1,11 +1,9 @@
 """The processes of one step, as the supervisor knows them."""
 
-import signal
 import subprocess
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
-from slurm_launch.core import processes
 from slurm_launch.core.events import Event, NodePhase, StepBegan
 from slurm_launch.job import messages
 from slurm_launch.job.hub import Hub, Peer
@@ -120,10 +118,7 @@ class Crew:
         for peer in self.peers.values():
             self._hub.drop(peer)
 
-    def end_launchers(self, force: bool = False) -> None:
-        """SIGTERM makes srun kill its tasks. SIGKILL would leave them running, so it comes last."""
+    def end_launchers(self) -> None:
+        """SIGTERM makes srun kill its tasks. SIGKILL would leave them running."""
         for launcher in self.launchers:
-            if launcher.poll() is None:
-                if force:
-                    processes.signal_descendants(signal.SIGKILL, launcher.pid)
-                launcher.send_signal(signal.SIGKILL if force else signal.SIGTERM)
+            launcher.terminate()

@@ -20,6 +20,7 @@ class Peer:
         self.socket = connection
         self.lines = Lines(_STRANGER_BYTES)
         self.unsent = b""
+        self.backed_up = False
         self.heard = time.monotonic()
         self.hello: Hello | None = None
         self.open = True
@@ -65,11 +66,10 @@ class Hub:
         return news
 
     def send(self, peer: Peer, data: bytes) -> None:
-        backed_up = bool(peer.unsent)
         peer.unsent += data
         if len(peer.unsent) > _MAX_UNSENT:
             self.drop(peer)
-        elif not backed_up:
+        elif not peer.backed_up:
             self._flush(peer)
 
     def drop(self, peer: Peer) -> None:
@@ -92,8 +92,9 @@ class Hub:
             pass
         except OSError:
             peer.unsent = b""  # Its last words may still be unread. Reading finds the end.
-        writing = selectors.EVENT_WRITE if peer.unsent else 0
-        self._selector.modify(peer.socket, selectors.EVENT_READ | writing, peer)
+        if peer.backed_up != bool(peer.unsent):
+            peer.backed_up = not peer.backed_up
+            self._selector.modify(peer.socket, selectors.EVENT_READ | selectors.EVENT_WRITE * peer.backed_up, peer)
 
     def _accept(self) -> None:
         # A few at a time, so that ranks get to show their token before newcomers push them out.

@@ -250,6 +250,10 @@ class Lockstep:
             self._leave_test(trial)
 
     def _leave_test(self, trial: Trial) -> None:
+        # After a test with no trouble, the ranks need not wait while its verdict is worked out.
+        untroubled = not any(done.status.red for done in trial.done.values()) and not trial.troubles
+        if untroubled and self._terms.lockstep:
+            self._send(self._testers, _GO)
         self._plan.judge(trial.case, trial.verdict(self._terms.step))
         del self._trials[self._current]
         self._current += 1
@@ -262,7 +266,7 @@ class Lockstep:
             self._trials.clear()
             if trial.poisons:
                 self.ending = End.POISONED
-        elif self._terms.lockstep:
+        elif self._terms.lockstep and not untroubled:
             self._send(self._testers, _GO)
         self._enter_test()
 

@@ -9,6 +9,7 @@ from slurm_launch.backends.base import Allocation
 from slurm_launch.backends.local import LocalAllocation, process_ref
 from slurm_launch.backends.srun import SlurmAllocation
 from slurm_launch.core import processes
+from slurm_launch.core.clock import wait_until
 from slurm_launch.core.events import Began, Closed, Concluded, Finding, Notice
 from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
 from slurm_launch.core.rundir import AttemptDir
@@ -18,7 +19,6 @@ from slurm_launch.job.services import Services
 from slurm_launch.job.steps import Steps
 from slurm_launch.job.watchdog import Watchdog
 from slurm_launch.report.ledger import Ledger
-from slurm_launch.report.publish import publish
 from slurm_launch.report.verdict import decide
 
 _SWEEP_PATIENCE = 300.0
@@ -65,9 +65,9 @@ class Supervisor:
             self._tear_down(hurry=conclusion.outcome in (Outcome.CANCELLED, Outcome.INFRASTRUCTURE, Outcome.TIME_LIMIT))
         except Exception as error:
             runtime.record(Notice(f"teardown failed: {error!r}", warning=True))
-        processes.kill_descendants()
         runtime.record(Closed(reported and warnings == len(runtime.ledger.warnings)))
         runtime.flush()
+        self._see_launchers_out()
         if runtime.disk_error:
             print(f"slurm-launch: {disk_error(runtime.disk_error)}", file=sys.stderr)
             return Outcome.INFRASTRUCTURE
@@ -99,6 +99,8 @@ class Supervisor:
         retrying = conclusion.retry and runtime.attempt.number <= runtime.ledger.info.retries
         if runtime.disk_error or retrying or runtime.attempt.ending():
             return False
+        from slurm_launch.report.publish import publish
+
         with suppress(OSError):  # The client tries again, and says what is wrong.
             publish(decide(runtime.ledger), runtime.run)
             return not conclusion.provisional
@@ -120,11 +122,15 @@ class Supervisor:
                 runtime.record(Notice(warning, warning=True))
         for warning in runtime.run.sweep():
             runtime.record(Notice(warning, warning=True))
-        for force in (None, False, True):
-            for crew in runtime.ended if force is not None else ():
-                crew.end_launchers(bool(force))
-            if runtime.wait(self._launchers_gone, _LAUNCHER_PATIENCE):
-                return
 
-    def _launchers_gone(self) -> bool:
-        return all(launcher.poll() is not None for crew in self._runtime.ended for launcher in crew.launchers)
+    def _see_launchers_out(self) -> None:
+        crews = [*self._runtime.ended, *self._runtime.crews.values()]
+
+        def gone() -> bool:
+            return all(launcher.poll() is not None for crew in crews for launcher in crew.launchers)
+
+        if not wait_until(gone, _LAUNCHER_PATIENCE, interval=0.005):
+            for crew in crews:
+                crew.end_launchers()
+            wait_until(gone, _LAUNCHER_PATIENCE)
+        processes.kill_descendants()

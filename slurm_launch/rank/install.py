@@ -1,6 +1,5 @@
 """Find this node's install. The work of making one is in `build`, which a warm start never imports."""
 
-import hashlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -22,6 +21,8 @@ class Site(NamedTuple):
 
 
 def install_key(options: EntryOptions, python: str, image: str) -> str:
+    import hashlib
+
     interpreter = os.path.realpath(python)
     built = os.stat(interpreter)
     recipe = (options.install, bool(options.requirements), bool(options.source))

@@ -16,6 +16,8 @@ from slurm_launch.core.step import StepSpec
 from slurm_launch.core.wire import Lines
 
 _CONNECT_PATIENCE = 20.0
+_GO = {"type": "Go"}  # Comes once for each test, so it is known without parsing.
+_GO_LINE = json.dumps(_GO).encode()
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -87,7 +89,7 @@ class Uplink:
             raise SupervisorLost
         self._silence = Deadline(self._patience)
         for raw in self._lines.feed(data):
-            order = json.loads(raw)
+            order = _GO if raw == _GO_LINE else json.loads(raw)
             if order["type"] == "Ping":
                 self.send(line("Pong"))
             else:

@@ -5,7 +5,7 @@ PATH=$PATH:/usr/sbin:/sbin
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     packages=(
         slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge libpmix-dev openmpi-bin libopenmpi-dev
-        iproute2 util-linux bindfs fuse3 python3-venv git openssh-server openssh-client groovy chromium
+        iproute2 util-linux bindfs fuse3 python3-venv gcc git openssh-server openssh-client groovy chromium
     )
     if [ "$(dpkg-query -W -f '${db:Status-Status}\n' "${packages[@]}" 2>&1 | sort -u)" != installed ]; then
         apt-get update -qq

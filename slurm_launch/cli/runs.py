@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from slurm_launch.cli.arguments import parse
 from slurm_launch.client import session
 from slurm_launch.client.console import Console
-from slurm_launch.client.follow import Follower, Interrupts
+from slurm_launch.client.follow import Follower
 from slurm_launch.client.inspection import report as write_report
 from slurm_launch.client.inspection import status_of
+from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.remote import RemoteRun, remote_of
 from slurm_launch.core.options import Options, Raw, filled, optional, switch
 from slurm_launch.core.outcome import Outcome, UsageError

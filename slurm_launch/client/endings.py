@@ -1,13 +1,15 @@
 """Why an attempt ended, from what its journal and Slurm say. Pure."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from slurm_launch.backends.base import JobStatus
-from slurm_launch.core.events import Concluded, Finding
+from slurm_launch.backends.base import JobStatus, Phase
+from slurm_launch.core.clock import format_duration
+from slurm_launch.core.events import CANCELLED, Concluded, Finding
 from slurm_launch.core.outcome import Outcome
+from slurm_launch.report.ledger import Ledger, Start
 
 # A job that pends for one of these would pend for ever.
-NEVER_STARTS = (
+_NEVER_STARTS = (
     *("PartitionNodeLimit", "PartitionTimeLimit", "PartitionConfig", "BadConstraints"),
     *("DependencyNeverSatisfied", "InvalidAccount", "InvalidQOS"),
 )
@@ -39,5 +41,38 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
     return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost before it began{state}", findings, retry=True)
 
 
-def worth_retrying(conclusion: Concluded, attempt: int, retries: int) -> bool:
-    return conclusion.retry and conclusion.outcome is Outcome.INFRASTRUCTURE and attempt <= retries
+def ending_after_cancel(conclusion: Concluded | None) -> Concluded:
+    """A verdict that came before the cancel stands."""
+    return conclusion if conclusion and not (conclusion.retry or conclusion.provisional) else CANCELLED
+
+
+@dataclass(frozen=True)
+class Waits:
+    watched: float
+    queue_limit: float
+    silent: float  # Since the journal grew, or Slurm said that the job is held back.
+    heartbeat: float
+
+
+def reason_to_give_up(attempt: int, start: Start | None, status: JobStatus | None, waits: Waits) -> Concluded | None:
+    """For a job that has not ended. `status` is set only when there is a fresh answer."""
+    if status and status.phase is Phase.PENDING and status.reason in _NEVER_STARTS:
+        outcome = Outcome.USAGE_ERROR if attempt == 1 else Outcome.INFRASTRUCTURE
+        return Concluded(outcome, f"Slurm would never start the job: {status.reason}")
+    if status and status.phase in (Phase.PENDING, Phase.UNKNOWN) and not start and waits.watched > waits.queue_limit:
+        reason = f"the job was still pending after {format_duration(waits.queue_limit)} ({status.reason})"
+        return Concluded(Outcome.INFRASTRUCTURE, reason)
+    if waits.silent <= (limit := max(15 * waits.heartbeat, 120)):
+        return None
+    # No retry: the old job is not known to have ended.
+    if start and start.conclusion:
+        return replace(start.conclusion, retry=False, provisional=False)
+    return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(limit)}")
+
+
+def is_over(ledger: Ledger) -> bool:
+    """Whether the run directory alone shows that nothing more will happen."""
+    start = ledger.last
+    if not (start and start.conclusion) or ledger.retry_is_due:
+        return False
+    return bool(start.closed and not start.conclusion.provisional) or start.ended

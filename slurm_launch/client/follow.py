@@ -1,7 +1,6 @@
 """See a run to its end: submit, watch, retry, cancel. Any number of clients may do so at once."""
 
 import os
-import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,12 +12,13 @@ from slurm_launch.backends.base import JobStatus, Phase, Scheduler
 from slurm_launch.backends.local import ProcessScheduler
 from slurm_launch.backends.sbatch import SlurmScheduler
 from slurm_launch.client.console import Console
-from slurm_launch.client.endings import NEVER_STARTS, ending_of, worth_retrying
+from slurm_launch.client.endings import Waits, ending_after_cancel, ending_of, is_over, reason_to_give_up
+from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.poller import Poller
 from slurm_launch.client.view import View
 from slurm_launch.core.background import Background
-from slurm_launch.core.clock import Deadline, format_duration, wait_until
-from slurm_launch.core.events import Concluded
+from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.events import CANCELLED, Concluded
 from slurm_launch.core.files import is_listed, tail, write_once
 from slurm_launch.core.names import expand_hostlist, name_some
 from slurm_launch.core.outcome import LaunchError, Outcome
@@ -32,27 +32,6 @@ _LAST_FILE = 5.0  # How long a job's last write may take to show.
 _CANCEL_OBEYED = 5.0  # With the next, within the 10 s that a cancel may take.
 _CANCEL_SENT = 3.0
 _CLAIM_STALE = 60.0
-_CANCELLED = Concluded(Outcome.CANCELLED, "the run was cancelled")
-
-
-def is_over(ledger: Ledger) -> bool:
-    """Whether the run directory alone shows that nothing more will happen."""
-    start = ledger.last
-    if not (start and start.conclusion) or worth_retrying(start.conclusion, start.attempt, ledger.info.retries):
-        return False
-    return bool(start.closed and not start.conclusion.provisional) or start.ended
-
-
-class Interrupts:
-    """Ctrl-C and SIGTERM ask for a cancel. A second one changes nothing: the first is being obeyed."""
-
-    def __init__(self) -> None:
-        self.since: Deadline | None = None
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self.request())
-
-    def request(self) -> None:
-        self.since = self.since or Deadline(0)
 
 
 class Follower:
@@ -128,7 +107,7 @@ class Follower:
         if job := attempt.job():
             return job
         if self._marked and not is_listed(attempt.claim):
-            attempt.end(_CANCELLED)
+            attempt.end(CANCELLED)
             return None
         scheduler = self.scheduler
         if not write_once(attempt.claim, f"{os.uname().nodename} {os.getpid()}\n".encode()):
@@ -171,7 +150,7 @@ class Follower:
             if search.done and (job := search.result()):
                 return attempt.bind(job)
             if self._marked:
-                attempt.end(_CANCELLED)
+                attempt.end(CANCELLED)
             elif deadline.passed:
                 # Should its job turn up after all, that finds the attempt ended, and exits.
                 attempt.end(
@@ -185,9 +164,8 @@ class Follower:
 
     def _watch(self, attempt: AttemptDir, job: JobRef) -> None:
         poller = Poller(lambda: self.scheduler, job)
-        pending, self._quiet_for = Deadline(0), Deadline(0)
-        silence_limit = max(15 * self._options.heartbeat_timeout, 120)
-        ending_seen = asked_late = False
+        watched, self._quiet_for = Deadline(0), Deadline(0)
+        queue_limit = self._options.queue_timeout or float("inf")
         while True:
             self._look()
             start = self._start_of(attempt)
@@ -195,45 +173,28 @@ class Follower:
                 if self._marked and not job.host:
                     self._cancel(job)
                 return
-            if not ending_seen and ((start and start.closed) or is_listed(attempt.orphan_marker)):
-                ending_seen = True
-                poller.start_over(at_once=True)
+            if (start and start.closed) or is_listed(attempt.orphan_marker):
+                poller.hurry("the supervisor has gone")
+            elif not start and watched.elapsed > queue_limit:
+                poller.hurry("the queue timeout has passed")
             status = poller.answer()
             if status and status.phase is Phase.ENDED:
                 return self._settle(attempt, job, status)
             if status:
                 self._tell(job, status, began=bool(start))
-            ending = None
-            limit = self._options.queue_timeout
-            if self._interrupts.since and (
-                not start or start.closed or self._interrupts.since.elapsed > _CANCEL_OBEYED
-            ):
-                if start or not job.host or self._interrupts.since.elapsed > _CANCEL_OBEYED:
-                    ending = (
-                        start.conclusion if start and start.conclusion and not start.conclusion.retry else _CANCELLED
-                    )
-            elif status and status.phase is Phase.PENDING and status.reason in NEVER_STARTS:
-                outcome = Outcome.USAGE_ERROR if attempt.number == 1 else Outcome.INFRASTRUCTURE
-                ending = Concluded(outcome, f"Slurm would never start the job: {status.reason}")
-            elif limit and not start and pending.elapsed > limit:
-                if not asked_late:
-                    asked_late = True
-                    poller.start_over(at_once=True)
-                elif status and status.phase in (Phase.PENDING, Phase.UNKNOWN):
-                    reason = f"the job was still pending after {format_duration(limit)} ({status.reason})"
-                    ending = Concluded(Outcome.INFRASTRUCTURE, reason)
-            if not ending and self._quiet_for.elapsed > silence_limit:
-                reason = f"the job was lost: no sign of life for {format_duration(silence_limit)}"
-                ending = (
-                    replace(start.conclusion, retry=False)
-                    if start and start.conclusion
-                    else Concluded(Outcome.INFRASTRUCTURE, reason)
-                )
+            cancelled = self._interrupts.since
+            # A queued job can only be cancelled. A supervisor gets time to end its run itself.
+            obeyable = bool(start or job.host) and not (start and start.closed)
+            if cancelled and (not obeyable or cancelled.elapsed > _CANCEL_OBEYED):
+                ending: Concluded | None = ending_after_cancel(start.conclusion if start else None)
+            else:
+                waits = Waits(watched.elapsed, queue_limit, self._quiet_for.elapsed, self._options.heartbeat_timeout)
+                ending = reason_to_give_up(attempt.number, start, status, waits)
             if ending:
                 self._cancel(job)
-                attempt.end(replace(ending, provisional=False))
+                attempt.end(ending)
                 return
-            time.sleep(0.01 if start and start.conclusion else min(0.05 + pending.elapsed / 600, 0.15))
+            time.sleep(0.01 if start and start.closed else min(0.03 + watched.elapsed / 600, 0.15))
 
     def _tell(self, job: JobRef, status: JobStatus, began: bool) -> None:
         if status.phase is Phase.PENDING or status.state in ("SUSPENDED", "STOPPED", "CONFIGURING"):
@@ -273,4 +234,4 @@ class Follower:
         nodes = start.nodes if start and start.nodes else expand_hostlist(status.nodes)
         if ending.retry and not ending.dead_nodes and (dead := self.scheduler.dead_nodes(job, nodes)):
             ending = replace(ending, reason=f"a node failed: {name_some(dead)} is down", dead_nodes=dead)
-        attempt.end(_CANCELLED if self._marked and (ending.retry or ending.outcome is Outcome.CANCELLED) else ending)
+        attempt.end(ending_after_cancel(ending) if self._marked else ending)

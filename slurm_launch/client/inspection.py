@@ -7,8 +7,7 @@ from typing import Any
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.backends.local import ProcessScheduler
 from slurm_launch.backends.pyslurm_queries import best_queries
-from slurm_launch.client.endings import ending_of
-from slurm_launch.client.follow import is_over
+from slurm_launch.client.endings import ending_of, is_over
 from slurm_launch.core.files import is_listed, listing, tail
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.rundir import RunDir

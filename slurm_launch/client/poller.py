@@ -21,12 +21,15 @@ class Poller:
         self._scheduler = scheduler
         self._job = job
         self._question: Background[JobStatus] | None = None
-        self.start_over(at_once=False)
-
-    def start_over(self, at_once: bool) -> None:
-        """The run directory has shown that the job's state is about to change."""
+        self._reasons: set[str] = set()
         self._asked, self._age = 0, Deadline(0)
-        self._next = Deadline(0 if at_once else self._pause())
+        self._next = Deadline(self._pause())
+
+    def hurry(self, reason: str) -> None:
+        """Ask now and start the schedule over, once for each reason."""
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            self._asked, self._age, self._next = 0, Deadline(0), Deadline(0)
 
     def _pause(self) -> float:
         return _PROCESS_INTERVAL if self._job.host else pause_before(self._asked, self._age.elapsed)

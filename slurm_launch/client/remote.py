@@ -12,7 +12,8 @@ from typing import IO
 
 from slurm_launch.backends.sbatch import check_expressible
 from slurm_launch.client.console import Console
-from slurm_launch.client.follow import Interrupts, is_over
+from slurm_launch.client.endings import is_over
+from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.ssh import Abandoned, Remote, Ssh
 from slurm_launch.client.stage import launch_script
 from slurm_launch.core.codec import encode

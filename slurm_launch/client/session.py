@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from slurm_launch.client.console import Console
 from slurm_launch.client.finish import finish
-from slurm_launch.client.follow import Follower, Interrupts
+from slurm_launch.client.follow import Follower
+from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.request import Request
 from slurm_launch.client.stage import stage
 from slurm_launch.core.events import Concluded

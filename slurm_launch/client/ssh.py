@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from slurm_launch.client.console import Console
-from slurm_launch.client.follow import Interrupts
+from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.core.clock import Deadline, wait_until
 from slurm_launch.core.files import tail_of
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError

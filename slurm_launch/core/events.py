@@ -118,6 +118,9 @@ class Concluded:
     provisional: bool = False  # Slurm is ending the job, and says why only afterwards.
 
 
+CANCELLED = Concluded(Outcome.CANCELLED, "the run was cancelled")
+
+
 @dataclass(frozen=True)
 class Closed:
     """Teardown is over. Nothing follows."""

@@ -96,8 +96,7 @@ class Supervisor:
     def _report(self, conclusion: Concluded) -> bool:
         runtime = self._runtime
         # A result means that the run is over. One that is to be retried is not, and the client has its word.
-        retrying = conclusion.retry and runtime.attempt.number <= runtime.ledger.info.retries
-        if runtime.disk_error or retrying or runtime.attempt.ending():
+        if runtime.disk_error or runtime.ledger.retry_is_due or runtime.attempt.ending():
             return False
         from slurm_launch.report.publish import publish
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline
-from slurm_launch.core.events import Concluded, Queued
+from slurm_launch.core.events import CANCELLED, Concluded, Queued
 from slurm_launch.core.names import name_some
 from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
 from slurm_launch.job.crew import Crew
@@ -57,7 +57,7 @@ class Watchdog:
 
     def _check_cancelled(self) -> None:
         if self._runtime.run.is_cancelled():
-            raise Halt(Concluded(Outcome.CANCELLED, "the run was cancelled"))
+            raise Halt(CANCELLED)
 
     def _check_time(self) -> None:
         if self._question and self._question.done:

@@ -54,6 +54,11 @@ class Ledger:
     def last(self) -> Start | None:
         return self.starts[max(self.starts)] if self.starts else None
 
+    @property
+    def retry_is_due(self) -> bool:
+        last = self.last
+        return bool(last and last.conclusion and last.conclusion.retry and last.attempt <= self.info.retries)
+
     def open_start(self, attempt: int, restart: int) -> Start:
         return self.starts.setdefault((attempt, restart), Start(attempt, restart))
 

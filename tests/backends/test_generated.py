@@ -10,13 +10,14 @@ from slurm_launch.backends.base import JobStatus, Phase, StepRequest
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.backends.slurm_commands import parse_status
 from slurm_launch.backends.srun import srun_argv
-from slurm_launch.client.endings import ending_of
+from slurm_launch.client.endings import Waits, ending_of, reason_to_give_up
 from slurm_launch.client.poller import pause_before
 from slurm_launch.client.stage import launch_script
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.run_options import RoleOptions, RunOptions
 from slurm_launch.core.rundir import RunDir
 from slurm_launch.core.spec import RunInfo
+from slurm_launch.report.ledger import Start
 
 
 def assert_snapshot(name, text):
@@ -84,3 +85,11 @@ def test_the_controller_is_asked_ever_less_often():
     )
     pauses = [later - earlier for earlier, later in pairwise(moments)]
     assert min(pauses[3:]) >= 5 and pauses[-1] == pytest.approx(60)
+
+
+def test_a_job_that_shows_no_sign_of_life_is_given_up_even_with_no_controller():
+    def after(silent):
+        return reason_to_give_up(1, Start(1, 0), JobStatus(Phase.UNKNOWN), Waits(1e6, 60, silent, heartbeat=60))
+
+    assert after(899) is None
+    assert (after(901).outcome, after(901).retry) == (Outcome.INFRASTRUCTURE, False)

@@ -196,3 +196,19 @@ def test_it_runs_when_installed_alone_outside_the_checkout(slurm, source):
         until(lambda: not slurm.strays())
     finally:
         shutil.rmtree(hidden)
+
+
+def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
+    env = supplies.cached("mpich", lambda path: supplies.environment(path, "mpich", supplies.MPI4PY, "pytest"))
+    slurm.mpi_tests(
+        """
+        def test_it(): assert MPI.get_vendor()[0] == "MPICH" and comm.allreduce(1) == comm.size
+        def test_dies():
+            if rank == 3: os._exit(0)
+            comm.Barrier()
+        def test_after(): comm.Barrier()
+        """
+    )
+    run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1)
+    assert run.counts == {"passed": 2, "failed": 1} and "rank 3 on n2 exited" in run.failure("test_dies")
+    assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4).output

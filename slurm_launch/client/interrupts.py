@@ -1,0 +1,17 @@
+"""Signals to the client."""
+
+import signal
+
+from slurm_launch.core.clock import Deadline
+
+
+class Interrupts:
+    """Ctrl-C and SIGTERM ask for a cancel. A second one changes nothing: the first is being obeyed."""
+
+    def __init__(self) -> None:
+        self.since: Deadline | None = None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self.request())
+
+    def request(self) -> None:
+        self.since = self.since or Deadline(0)

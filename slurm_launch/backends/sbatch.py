@@ -30,8 +30,16 @@ _PASSED_ON = (
 )
 
 
-def job_name(info: RunInfo, attempt: AttemptDir) -> str:
-    return f"slurm-launch-{info.id}-{attempt.number}"
+def _users_value(options: RunOptions, flag: str, short: str) -> list[str]:
+    """What --sbatch-arg gives one of sbatch's options, if anything. The last one counts."""
+    found: list[str] = re.findall(rf"(?:^|\n)(?:{flag}[=\n]|{short}\n?)(.+)", "\n".join(options.sbatch_arg))
+    return found[-1:]
+
+
+def job_name(info: RunInfo, options: RunOptions, attempt: AttemptDir) -> str:
+    """Unique, because a job whose sbatch gave no answer is found by it. To squeue, a comma parts names."""
+    stem = [*_users_value(options, "--job-name", "-J"), "slurm-launch"][0].replace(",", "_")
+    return f"{stem}-{info.id}-{attempt.number}"
 
 
 def check_expressible(path: str) -> None:
@@ -41,18 +49,17 @@ def check_expressible(path: str) -> None:
 
 def sbatch_options(info: RunInfo, options: RunOptions, attempt: AttemptDir, exclude: Sequence[str]) -> list[str]:
     words = [
-        f"--job-name={job_name(info, attempt)}",
         f"--chdir={info.directory}",
         f"--output={str(attempt.log).replace('%', '%%')}",
         "--open-mode=append",
         "--no-requeue",  # The client retries, since only it knows what is worth retrying.
         *(f"--{key}={options.given[key]}" for key in _PASSED_ON if key in options.given),
         *options.sbatch_arg,
+        f"--job-name={job_name(info, options, attempt)}",
     ]
     if exclude:
         # sbatch keeps only the last --exclude, so ours repeats the user's.
-        theirs = re.findall(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)", " ".join(options.sbatch_arg))
-        words.append(f"--exclude={','.join([*theirs[-1:], *exclude])}")
+        words.append(f"--exclude={','.join([*_users_value(options, '--exclude', '-x'), *exclude])}")
     return words
 
 
@@ -107,7 +114,7 @@ class SlurmScheduler:
                 words = reply.stderr.strip() or reply.stdout.strip()
                 in_doubt = not reply.returncode or bool(UNREACHABLE.search(words))
                 if not in_doubt and not _FOR_NOW.search(words):
-                    raise UsageError(f"Slurm refused the job:\n{words}")
+                    raise UsageError(f"the job could not be submitted:\n{words}")
                 self._say(f"sbatch did not confirm the job: {words}")
             cancelled = wait_until(self._cancelled, pause)
             if in_doubt:
@@ -125,9 +132,13 @@ class SlurmScheduler:
             pause = min(pause * 2, 60, max(1.0, deadline.left))
 
     def _search(self, attempt: AttemptDir) -> tuple[bool, JobRef | None]:
-        name = job_name(self._info, attempt)
-        reply = call(["squeue", "-h", "--all", "--states=all", f"--name={name}", "-o", "%A"])
-        return not reply.returncode, attempt.job() or parse_job(reply.stdout)
+        name = job_name(self._info, self._options, attempt)
+        clusters = [f"--clusters={names}" for names in _users_value(self._options, "--clusters", "-M")]
+        reply = call(["squeue", *clusters, "-h", "--all", "--states=all", f"--name={name}", "-o", "%A"])
+        job = parse_job(reply.stdout)
+        if job and (headings := re.findall(r"^CLUSTER: (\S+)", reply.stdout.rpartition(job.id)[0], re.MULTILINE)):
+            job = JobRef(job.id, headings[-1])
+        return not reply.returncode, attempt.job() or job
 
     def find(self, attempt: AttemptDir) -> JobRef | None:
         return self._search(attempt)[1]

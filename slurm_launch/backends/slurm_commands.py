@@ -10,7 +10,6 @@ from datetime import datetime
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.clock import parse_slurm_time
 from slurm_launch.core.environment import outside_job
-from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.spec import JobRef
 
 COMMAND_TIMEOUT = 30.0
@@ -46,9 +45,8 @@ def call(argv: Sequence[str], timeout: float = COMMAND_TIMEOUT) -> subprocess.Co
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(argv, 1, "", f"{argv[0]}: no answer in time")
     except FileNotFoundError:
-        raise UsageError(
-            f"{argv[0]} is not on PATH. Use --ssh HOST to submit from another machine, or --local for no Slurm"
-        ) from None
+        advice = "use --ssh HOST to submit from another machine, or --local for no Slurm"
+        return subprocess.CompletedProcess(argv, 127, "", f"{argv[0]} is not on PATH; {advice}")
 
 
 def on_cluster(job: JobRef) -> list[str]:

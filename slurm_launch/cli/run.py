@@ -63,6 +63,6 @@ def shard(words: Sequence[str]) -> Outcome:
         )
         if verdict.outcome not in (Outcome.PASSED, Outcome.NO_TESTS):
             sys.stderr.write(summary_text(verdict) + "\n")
-        for test in verdict.ledgers[0].planned:
+        for test in verdict.ledgers[0].listed:
             Console().line(test)
         return verdict.outcome

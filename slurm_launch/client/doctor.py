@@ -36,7 +36,10 @@ class Check:
 
 
 def slurm_checks(mpi: str) -> Iterator[Check]:
-    yield Check("Slurm", call(["sbatch", "--version"]).stdout.strip())
+    reply = call(["sbatch", "--version"])
+    yield Check(
+        "Slurm", (reply.stdout or reply.stderr).strip(), "run doctor where sbatch works" if reply.returncode else ""
+    )
     reply = call(["srun", "--mpi=list"])
     plugins = sorted(set(re.findall(r"\b(none|pmi2|pmix\w*|cray_shasta)\b", reply.stdout + reply.stderr)))
     remedy = "" if mpi in plugins else f"there is no {mpi}: choose another with --mpi, or have Slurm built with it"

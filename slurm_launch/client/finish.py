@@ -16,7 +16,8 @@ def finish(ledger: Ledger, console: Console) -> Outcome:
         from slurm_launch.report.publish import publish
 
         try:
-            publish(verdict, run)
+            for warning in publish(verdict, run):
+                console.say(f"warning: {warning}")
         except OSError:
             if verdict.outcome is not Outcome.PASSED:
                 console.line(summary_text(verdict))

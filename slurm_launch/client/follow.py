@@ -31,7 +31,7 @@ T = TypeVar("T")
 _LAST_FILE = 5.0  # How long a job's last write may take to show.
 _CANCEL_OBEYED = 5.0  # With the next, within the 10 s that a cancel may take.
 _CANCEL_SENT = 3.0
-_CLAIM_STALE = 60.0
+_CLAIM_STALE = 75.0  # Longer than NFS caches a file's times.
 
 
 class Follower:
@@ -92,12 +92,16 @@ class Follower:
             with suppress(OSError):  # On a full disk, scancel must do it alone.
                 self._run.cancel_marker.touch()
 
-    def _within(self, call: Callable[[], T], after_cancel: float) -> Background[T]:
+    def _within(
+        self, call: Callable[[], T], after_cancel: float, keep_claim: Callable[[], None] | None = None
+    ) -> Background[T]:
         """Wait for a call to Slurm, but only so long once a cancel has been asked for."""
-        work = Background(call)
+        work, waited = Background(call), Deadline(0)
         while not work.done and not (self._interrupts.since and self._interrupts.since.elapsed > after_cancel):
-            time.sleep(0.005)
+            time.sleep(min(0.005 + waited.elapsed / 50, 0.15))
             self._look()
+            if keep_claim:
+                keep_claim()
         return work
 
     def ensure_submitted(self, attempt: AttemptDir) -> JobRef | None:
@@ -112,7 +116,8 @@ class Follower:
         scheduler = self.scheduler
         if not write_once(attempt.claim, f"{os.uname().nodename} {os.getpid()}\n".encode()):
             return self._await_other_client(attempt)
-        work = self._within(lambda: scheduler.submit(attempt, self._dead_nodes()), _CANCEL_OBEYED)
+        dead = self._dead_nodes()
+        work = self._within(lambda: scheduler.submit(attempt, dead), _CANCEL_OBEYED, attempt.claim.touch)
         try:
             if not work.done:
                 raise LaunchError(Outcome.CANCELLED, "cancelled while sbatch gave no answer")
@@ -127,18 +132,18 @@ class Follower:
                 )
             )
             return None
-        try:
-            attempt.bind(job)
-        except OSError:
-            scheduler.cancel(job)
-            raise
+        self._job = job
+        if (bound := attempt.bind(job)).id != job.id or attempt.ending():
+            # An earlier sbatch has landed after all, or another client has given the attempt up.
+            self._cancel(job)
+            return bound
         if not job.host:
             self._console.say(f"submitted job {job.id}")
         return job
 
     def _await_other_client(self, attempt: AttemptDir) -> JobRef | None:
         """It may have been killed just before its sbatch, or just after."""
-        deadline, scheduler = Deadline(_CLAIM_STALE), self.scheduler
+        deadline, scheduler, touched = Deadline(_CLAIM_STALE), self.scheduler, 0
 
         def settled() -> bool:
             self._look()
@@ -149,6 +154,8 @@ class Follower:
             search = self._within(lambda: scheduler.find(attempt), _CANCEL_OBEYED)
             if search.done and (job := search.result()):
                 return attempt.bind(job)
+            if touched != (touched := attempt.claim.stat().st_mtime_ns):  # A client at work keeps touching it.
+                deadline = Deadline(_CLAIM_STALE)
             if self._marked:
                 attempt.end(CANCELLED)
             elif deadline.passed:

@@ -1,7 +1,6 @@
 """Look at a run without driving it: `status` and `report`."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from slurm_launch.backends.base import JobStatus, Phase
@@ -18,9 +17,7 @@ from slurm_launch.report.verdict import Verdict, decide, merge
 
 
 def job_status(job: JobRef) -> JobStatus:
-    with suppress(UsageError):  # No Slurm here: the directory was copied from elsewhere.
-        return (ProcessScheduler() if job.host else best_queries()).status(job)
-    return JobStatus(Phase.UNKNOWN, reason="there is no Slurm on this machine")
+    return (ProcessScheduler() if job.host else best_queries()).status(job)
 
 
 def look_at(run: RunDir) -> tuple[Ledger, str, JobStatus | None]:

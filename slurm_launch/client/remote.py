@@ -175,10 +175,9 @@ class RemoteRun:
             raise LaunchError(
                 outcome, f"the client on {self._ssh.remote.host} ended with status {code} before the run did"
             )
-        theirs = PurePosixPath(ledger.plan.junit_path)
-        inside = theirs.is_relative_to(f"{self._home}/tree")
-        ours = os.path.join(ledger.info.directory, theirs.relative_to(f"{self._home}/tree")) if inside else ""
-        ledger.plan = replace(ledger.plan, junit_path=ours)
+        tree = f"{self._home}/tree/"
+        inside = (path.removeprefix(tree) for path in ledger.junit_paths if path.startswith(tree))
+        ledger.junit_paths = dict.fromkeys(os.path.join(ledger.info.directory, path) for path in inside)
         return ledger
 
     def clean_up(self) -> None:

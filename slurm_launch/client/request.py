@@ -1,6 +1,5 @@
 """From flags and config to all that a run is. Whatever can be refused early is refused here."""
 
-import hashlib
 import os
 import re
 import time
@@ -11,7 +10,6 @@ from slurm_launch.backends.sbatch import check_expressible
 from slurm_launch.client.config import INLINE, Config, load_config, overlay
 from slurm_launch.client.roles import Cast, cast_roles, role_options
 from slurm_launch.client.selection import read_selection
-from slurm_launch.core.codec import encode
 from slurm_launch.core.options import Raw
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import ConfigOptions, RunOptions
@@ -77,7 +75,6 @@ def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
     _check(options, [judged, *services], judge, run)
     inline = str(flags.get("config")).startswith(INLINE)
     backend = "local" if options.local else "allocation" if options.in_allocation else "slurm"
-    listed = [(rule.target, rule.marks) for rule in selection.listed or ()]
     info = RunInfo(
         FORMAT,
         run_id,
@@ -85,7 +82,7 @@ def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
         os.getcwd(),
         backend,
         judge,
-        _hash_seed(judged),
+        _hash_seed(judged, bool(selection.splits)),
         judged.name,
         retries=options.retries if backend == "slurm" else 0,
         min_passed=0 if options.only else options.min_passed,
@@ -93,7 +90,6 @@ def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
         rerun=_rerun_flags({**flags, "config": str(run.inline_config)} if inline else flags),
         splits=selection.splits,
         group=selection.group,
-        shard_key=hashlib.sha256(encode((listed, selection.durations))).hexdigest()[:16],
     )
     spec = Spec(given, judged, tuple(services), selection, os.urandom(24).hex())
     return Request(run, info, spec, config.text if inline else "")
@@ -112,11 +108,14 @@ def _pinned(role: Role) -> Role:
     return replace(role, given={**role.given, "env": [f"{name}={value}" for name, value in role.options.env]})
 
 
-def _hash_seed(role: Role) -> int:
+def _hash_seed(role: Role, sharded: bool) -> int:
     chosen = dict(role.options.env).get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
     if chosen and not chosen.isdecimal() and "PYTHONHASHSEED" in dict(role.options.env):
         raise UsageError("all ranks must share one hash seed, so PYTHONHASHSEED must be a number")
-    return int(chosen) if chosen.isdecimal() else int.from_bytes(os.urandom(3)) + 1
+    if chosen.isdecimal():
+        return int(chosen)
+    # Shards must agree too: with another seed, one id can name another value of a set.
+    return 1 if sharded else int.from_bytes(os.urandom(3)) + 1
 
 
 def _unusual_limits(options: RunOptions) -> dict[str, str]:

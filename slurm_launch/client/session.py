@@ -61,7 +61,7 @@ def attach(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
     follower.view.introduce()
     try:
         follower.follow()
-    except OSError as error:
+    except (LaunchError, OSError) as error:
         follower.abandon()
         return _give_up(run, error, console)
     return finish(follower.ledger, console)
@@ -88,7 +88,7 @@ def _give_up(run: RunDir, caught: LaunchError | OSError, console: Console) -> Ou
     """A run that has a directory ends with results, as far as the disk allows."""
     error = caught if isinstance(caught, LaunchError) else disk_error(caught)
     ledger = Ledger(run)
-    with suppress(OSError):
+    with suppress(LaunchError, OSError):
         ledger.read()
     start = ledger.last or ledger.open_start(1, 0)
     start.conclusion, start.ended = Concluded(error.outcome, str(error)), True

@@ -68,6 +68,7 @@ class Planned:
     uncaptured: bool = False  # pytest -s
     junit_path: str = ""  # The user's own --junitxml.
     junit_prefix: str = ""
+    cut_from: str = ""  # For a shard: a digest of all that decides which tests the shards get.
 
 
 @dataclass(frozen=True)

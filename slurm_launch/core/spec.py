@@ -85,7 +85,6 @@ class RunInfo:
     rerun: tuple[str, ...] = ()  # The flags that repeat this run.
     splits: int = 0
     group: int = 0
-    shard_key: str = ""  # Shards cover the suite only if they were cut from the same list and durations.
 
 
 @dataclass(frozen=True)

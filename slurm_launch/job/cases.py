@@ -1,5 +1,6 @@
 """From what pytest collected to what this run is to do: list, shard, waives and markers."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -43,8 +44,10 @@ class _Rules:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.unmatched = dict.fromkeys(rules)
         self._by_target: dict[str, list[Rule]] = {}
+        self._by_file: dict[str, list[Rule]] = {}
         for rule in rules:
             self._by_target.setdefault(rule.target, []).append(rule)
+            self._by_file.setdefault(rule.target.partition("::")[0], []).append(rule)
 
     def matching(self, item: Item) -> list[Rule]:
         """The most specific first."""
@@ -56,6 +59,8 @@ class _Rules:
             for rule in self._by_target.get(target, ())
             if not rule.marks or marks_match(rule.marks, item.marks)
         ]
+        if item.skip:  # A module that skipped itself stands for the tests in it, which are not collected.
+            found += [rule for rule in self._by_file.get(item.id, ()) if rule.target != item.id]
         for rule in found:
             self.unmatched.pop(rule, None)
         return found
@@ -67,6 +72,7 @@ class Chooser:
         self._only = _Rules([Rule("--only", target) for target in selection.only])
         self._listed = _Rules(selection.listed or ())
         self._waives = _Rules(selection.waives)
+        self.cut_from = ""
 
     def choose(self, items: Sequence[Item], world: int) -> list[Case]:
         selection = self._selection
@@ -78,16 +84,15 @@ class Chooser:
             if self._only.matching(item) if selection.only else listed or selection.listed is None:
                 chosen.append(item)
         if selection.splits and not selection.only:
+            whole = [(item.id, item.label, selection.durations.get(item.id)) for item in chosen]
+            self.cut_from = hashlib.sha256(ascii(whole).encode()).hexdigest()[:16]
             modules = [item for item in chosen if item.skip and selection.group == 1]
             tests = [item for item in chosen if not item.skip]
             chosen = shard(tests, selection.durations, selection.splits, selection.group) + modules
         return [case for item in chosen for case in _cases(item, keys[id(item)], rules[id(item)], world)]
 
-    def check_all_found(self, skipped_modules: Sequence[str]) -> None:
-        """A test in a module that skipped itself is not collected, and is no mistake in the list."""
-        wanted = self._only if self._selection.only else self._listed
-        missing = [rule for rule in wanted.unmatched if rule.target.partition("::")[0] not in skipped_modules]
-        if missing:
+    def check_all_found(self) -> None:
+        if missing := list((self._only if self._selection.only else self._listed).unmatched):
             raise UsageError("\n".join(["these match no test that the command collects:", *_lines(missing)]))
 
     def idle_waives(self) -> str:

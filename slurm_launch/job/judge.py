@@ -72,7 +72,10 @@ class Judge:
         if plan.exhausted:
             runtime.record(Notice(f"stopped after {plan.failures} failures, as -x or --maxfail asks"))
         if listing(runtime.run.coverage):
-            self._combine_coverage(plan, layout[0], killed)
+            if killed:
+                runtime.record(Notice("coverage lacks what the ranks that were killed had measured", warning=True))
+            for wanted in plan.coverage or [""]:
+                self._combine_coverage(plan.python, wanted, layout[0])
 
     def _testers(self, crew: Crew) -> int:
         return 1 if self._role.options.workers else len(crew.hosts)
@@ -106,7 +109,14 @@ class Judge:
             return rule_on(self._inquest(lockstep.ending, crew), plan, crew.step, runtime.record)
         if lockstep.ending is End.POISONED or terms.testers < len(crew.hosts):
             runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), _POLITE_STOP)
-        return lockstep.ending is End.WHOLE
+        if lockstep.ending is End.POISONED:
+            return False
+        for rank, code in crew.exits.items():
+            # MPI ends the workers of a leader that has gone, and that is no fault of theirs.
+            if rank >= terms.testers and code not in (0, *_FROM_OUTSIDE):
+                late = Incident(Cause.DIED, Stage.FINISHING, rank, code)
+                return rule_on(Inquest(late, crew.remains, crew.hosts, terms.testers), plan, crew.step, runtime.record)
+        return True
 
     def _with_running_test(self, halt: Halt, lockstep: Lockstep, crew: Crew, plan: Plan) -> Halt:
         conclusion = halt.conclusion
@@ -139,16 +149,14 @@ class Judge:
         self._runtime.turn(0)  # A service that has died is the better explanation.
         return Inquest(incident, remains, crew.hosts, self._testers(crew))
 
-    def _combine_coverage(self, plan: Plan, node: str, incomplete: bool) -> None:
-        run, settings = self._runtime.run, plan.settings
+    def _combine_coverage(self, python: str, wanted: str, node: str) -> None:
+        run = self._runtime.run
         script = str(run.plugins / "_slurm_launch_combine.py")
-        command = (settings.python, script, str(run.coverage), self._steps.node_root, settings.coverage)
+        command = (python, script, str(run.coverage), self._steps.node_root, wanted)
         given = {key: raw for key, raw in self._role.given.items() if key not in ("prepare", "workers", "torch-env")}
         crew = self._steps.start(Role("coverage", command, given), (node,))
         self._runtime.wait(lambda: crew.exits or crew.lost, max(self._options.test_timeout, 600))
         report = tail(run.rank_log(crew.step, 0), 1 << 20)
-        if incomplete:
-            self._runtime.record(Notice("coverage lacks what the ranks that were killed had measured", warning=True))
         if crew.exits.get(0) != 0:
             summary = "coverage failed: " + report.rpartition("\n")[2]
             self._runtime.record(Problem(Outcome.FAILED, summary, (Finding("its output", report),)))
@@ -171,8 +179,10 @@ class Judge:
                 min(crew.lost - crew.exits.keys(), default=None),
             )
 
-        # The command is one test, but only a limit that the user has set applies to it.
-        limit = self._options.test_timeout if "test-timeout" in self._options.given else float("inf")
+        # The command may be a whole suite, so the default limit runs only from the first rank's exit.
+        limit = self._options.test_timeout
+        if "test-timeout" not in self._options.given:
+            runtime.wait(lambda: crew.exits or crew.lost, float("inf"))
         in_time = runtime.wait(lambda: finished() or culprit() is not None, limit)
         rank = culprit()
         if in_time and rank is None:

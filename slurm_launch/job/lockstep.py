@@ -104,7 +104,7 @@ class Lockstep:
             return
         if self._grace_from is None:
             self.ending = self.incident(Cause.TIMEOUT, limit=self._limit)
-        elif self._testing and self._trial(self._current).in_step:
+        elif self._testing and self._trial(self._current).tearing_down:
             self._grace_from = None  # A slow teardown, and nobody is left behind.
         else:
             self.ending = self.incident(Cause.DESERTED, limit=min(self._terms.grace, self._limit))
@@ -124,6 +124,8 @@ class Lockstep:
                 pass
             case messages.OPENED:
                 self._on_opened(rank)
+            case messages.CALLED if self._testing and self._progress[rank] < len(self._cases):
+                self._trial(self._progress[rank]).called.add(rank)
             case Uncollectable():
                 self._collection.add_error(rank, message)
             case Collected():
@@ -213,7 +215,8 @@ class Lockstep:
         self._reopened.clear()
         self._current = 0
         positions = to_spans(position for position, _ in assigned)
-        self._send(self._testers, order("Assign", positions=positions, lockstep=self._terms.lockstep))
+        waived = to_spans(number for number, case in enumerate(self._cases) if case.waive)
+        self._send(self._testers, order("Assign", positions=positions, waived=waived, lockstep=self._terms.lockstep))
         self._enter_test()
 
     def _enter_test(self) -> None:
@@ -236,7 +239,7 @@ class Lockstep:
             self.ending = self.incident(Cause.INTERRUPTED, rank, text="it ran a test that was not planned")
             return
         trial = self._trial(report.position)
-        if report.status.red:
+        if report.status.red and not trial.case.waive:
             self._excused.add(rank)
         if isinstance(report, Trouble):
             trial.troubles.append((rank, report))
@@ -276,7 +279,7 @@ class Lockstep:
     def _explained(self, rank: int, code: int) -> bool:
         """Whether a status says no more than the verdicts do. A script may turn pytest's 1 into another."""
         expected = self._stopped or rank in self._excused
-        return code == 0 or (expected and (code == 1 or (0 < code < 128 and self._plan.failures > 0)))
+        return code == 0 or (expected and self._plan.failures > 0 and 0 < code < 128)
 
     def _on_finished(self, rank: int, status: int) -> None:
         if self._stages[rank] is not Stage.TESTING:

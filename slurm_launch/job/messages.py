@@ -21,7 +21,7 @@ class Hello:
 
 @dataclass(frozen=True)
 class Note:
-    """A message that is only its name: Pong, Installed, Released, Opened, Drained, Present or Lost."""
+    """A message that is only its name: Pong, Installed, Released, Opened, Called, Drained, Present or Lost."""
 
     type: str
 
@@ -147,6 +147,7 @@ Message = (
 )
 LOST = Note("Lost")  # Made up by the hub, for a connection that has closed or fallen silent.
 OPENED = Note("Opened")
+CALLED = Note("Called")
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 

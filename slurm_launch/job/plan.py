@@ -39,10 +39,11 @@ class Plan:
         self._batches = deque([Batch()])
         self._known_batches = {Batch()}
         self._ids: set[str] = set()
-        self._skipped_modules: list[str] = []
+        self._maxfail = 0
         self._checked = False
         self.failures = sum(status.red for status in done.values())
-        self.settings = Settings()
+        self.python = ""
+        self.coverage: dict[str, None] = {}  # What each session has asked of pytest-cov.
         self.listings: dict[str, list[Item]] = {}  # By digest, so that later steps need not send theirs.
 
     @property
@@ -51,13 +52,16 @@ class Plan:
 
     @property
     def exhausted(self) -> bool:
-        return 0 < self.settings.maxfail <= self.failures
+        return 0 < self._maxfail <= self.failures
 
     def assign(self, session: int, items: Sequence[Item], settings: Settings, world: int) -> list[tuple[int, Case]]:
         """What this step is to run of one session, with positions in its collection."""
-        self.settings = settings
+        self._maxfail = self._maxfail or settings.maxfail
+        self.python = settings.python
+        if settings.coverage:
+            self.coverage[settings.coverage] = None
         if session == len(self._sessions):
-            self._add_session(items, world)
+            self._add_session(items, settings, world)
         if settings.collect_only or self.exhausted:
             return []
         positions = {key: position for position, key in enumerate(keys_of(items))}
@@ -73,8 +77,7 @@ class Plan:
     def _left(self, session: Mapping[Batch, list[Case]]) -> list[Case]:
         return [case for case in session.get(self._batches[0], ()) if case.id not in self._done]
 
-    def _add_session(self, items: Sequence[Item], world: int) -> None:
-        settings = self.settings
+    def _add_session(self, items: Sequence[Item], settings: Settings, world: int) -> None:
         if settings.splitting and self._selection.splits:
             raise UsageError("both slurm-launch and pytest-split are told to split the tests; choose one")
         suffix = f" (session {len(self._sessions) + 1})"
@@ -83,13 +86,20 @@ class Plan:
             for case in self._chooser.choose(items, world)
         ]
         modules = {item.id for item in items if item.skip}
-        self._skipped_modules += modules
         if not self._scripted:
             self._check_selection()
-        self._ids.update(case.id for case in cases)
+        if not settings.collect_only:
+            self._ids.update(case.id for case in cases)
         tests = tuple(case.id for case in cases if case.id not in modules)
         self._record(
-            Planned(tests, settings.collect_only, settings.uncaptured, settings.junit_path, settings.junit_prefix)
+            Planned(
+                tests,
+                settings.collect_only,
+                settings.uncaptured,
+                settings.junit_path,
+                settings.junit_prefix,
+                self._chooser.cut_from,
+            )
         )
         batches: dict[Batch, list[Case]] = {}
         self._sessions.append(batches)
@@ -107,7 +117,7 @@ class Plan:
     def _check_selection(self) -> None:
         if not self._checked:
             self._checked = True
-            self._chooser.check_all_found(self._skipped_modules)
+            self._chooser.check_all_found()
             if idle := self._chooser.idle_waives():
                 self._record(Notice(idle, warning=True))
 

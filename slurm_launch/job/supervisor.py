@@ -101,8 +101,7 @@ class Supervisor:
         from slurm_launch.report.publish import publish
 
         with suppress(OSError):  # The client tries again, and says what is wrong.
-            publish(decide(runtime.ledger), runtime.run)
-            return not conclusion.provisional
+            return not publish(decide(runtime.ledger), runtime.run) and not conclusion.provisional
         return False
 
     def _tear_down(self, hurry: bool) -> None:

@@ -47,6 +47,7 @@ class Trial:
         self.case = case
         self.done: dict[int, Done] = {}
         self.troubles: list[tuple[int, Trouble]] = []
+        self.called: set[int] = set()  # Ranks known to have passed the test's body.
         self._hosts = hosts
         self._testers = testers
 
@@ -70,6 +71,12 @@ class Trial:
             paths.setdefault(rank, []).append((trouble.status, trouble.phase, trouble.place))
         everyone = len(self._hosts) if self._raised else self._testers
         return len(paths) == everyone and len(set(map(tuple, paths.values()))) == 1
+
+    @property
+    def tearing_down(self) -> bool:
+        """Whether those that are not done are only slow, and deserve the test's whole time."""
+        left = self.called | self.done.keys() | {rank for rank, _ in self.troubles}
+        return self.in_step or (not self.failed and len(left) == self._testers)
 
     @property
     def poisons(self) -> bool:

@@ -43,6 +43,11 @@ def _short_id(text: str) -> str:
     return f"{text[: _MAX_ID - 20]}...{hashlib.sha256(ascii(text).encode()).hexdigest()[:12]}]"
 
 
+def _numbers(spans: str) -> list[int]:
+    bounds = [span.split("-") for span in spans.split(",") if span]
+    return [number for span in bounds for number in range(int(span[0]), int(span[-1]) + 1)]
+
+
 def _live_mpi() -> Any:
     """mpi4py's module, only if the tests have initialised it. Importing it would do that."""
     mpi = sys.modules.get("mpi4py.MPI")
@@ -113,6 +118,7 @@ class RankPlugin:
         # SIGURG, because a child that inherits no handler ignores it. A thread could not get the GIL.
         faulthandler.register(signal.SIGURG, self._stack, all_threads=True)
         faulthandler.enable(self._stack)
+        os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # A child's crash is not this rank's.
         self.channel.share([self._stack.fileno()])
         self.channel.send("Opened")
         self._settings: dict[str, Any] = {}
@@ -121,7 +127,9 @@ class RankPlugin:
         self._capture_shared = False
         self._planned = False
         self._lockstep = True
+        self._waived: set[int] = set()
         self._position = -1
+        self._last_of_its_scope = False
         self._start_test()
 
     def _start_test(self) -> None:
@@ -232,8 +240,8 @@ class RankPlugin:
         while (order := self.channel.receive())["type"] != "Assign":
             if order["type"] == "List":
                 self._send_items(items)
-        spans = [span.split("-") for span in order["positions"].split(",") if span]
-        session.items[:] = [item for span in spans for item in session.items[int(span[0]) : int(span[-1]) + 1]]
+        session.items[:] = [session.items[position] for position in _numbers(order["positions"])]
+        self._waived = set(_numbers(order["waived"]))
         self._lockstep, self._planned = order["lockstep"], True
         yield
 
@@ -248,10 +256,14 @@ class RankPlugin:
         self.channel.send("Items", items=chunk, last=True)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Wrapper:
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Wrapper:
         self._position += 1
         self._start_test()
+        self._last_of_its_scope = nextitem is None or nextitem.parent is not item.parent
+        failures = item.session.testsfailed
         outcome = yield
+        if self._position in self._waived:
+            item.session.testsfailed = failures  # So that the exit status, which a script obeys, agrees.
         if outcome.excinfo:
             return  # pytest is ending, and says why through another hook.
         done: dict[str, Any] = {"status": self._status or "skipped", "duration": self._duration}
@@ -285,7 +297,10 @@ class RankPlugin:
             self._status = status
             if status not in ("passed", "failed", "error"):
                 self._reason = _skip_reason(report) if status == "skipped" else _clip(report.wasxfail, 1000)
-        if status not in ("passed", "xpassed") and self._troubles < _MAX_TROUBLES:
+        if status in ("passed", "xpassed"):
+            if self._last_of_its_scope:
+                self.channel.send("Called")  # The teardown to come may be long, and is not this test's.
+        elif self._troubles < _MAX_TROUBLES:
             self._troubles += 1
             self._send_trouble(report, status, subtest)
 

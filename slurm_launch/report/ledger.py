@@ -43,7 +43,10 @@ class Ledger:
         self.info = info or run.info()
         self.starts: dict[tuple[int, int], Start] = {}
         self.planned: dict[str, None] = {}
-        self.plan = Planned(())
+        self.listed: dict[str, None] = {}  # By --collect-only.
+        self.junit_paths: dict[str, None] = {}
+        self.cut_from: dict[str, None] = {}
+        self.plan = Planned(())  # The latest.
         self.judged: dict[str, Judged] = {}
         self.steps: dict[str, StepBegan] = {}
         self.problems: list[Problem] = []
@@ -103,7 +106,9 @@ class Ledger:
             case NodePhase():
                 start.timeline.append(entry)
             case Planned():
-                self.planned.update(dict.fromkeys(event.tests))
+                (self.listed if event.collect_only else self.planned).update(dict.fromkeys(event.tests))
+                self.junit_paths.update(dict.fromkeys(filter(None, [event.junit_path])))
+                self.cut_from[event.cut_from] = None
                 self.plan = event
             case Problem():
                 self.problems.append(event)

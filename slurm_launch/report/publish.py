@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 from slurm_launch.core.files import write_atomically
 from slurm_launch.core.rundir import RunDir
@@ -62,13 +61,23 @@ def _as_json(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
-def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> None:
-    """result.json comes last, so whoever sees it finds the rest."""
+def _write_users_junit(path: str, junit: bytes) -> str:
+    """In place, as pytest does: it may be /dev/null. Returns a warning, or nothing."""
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o666), "wb") as file:
+            file.write(junit)
+    except OSError as error:
+        return f"could not write --junitxml to {path}: {error.strerror}"
+    return ""
+
+
+def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> list[str]:
+    """result.json comes last, so whoever sees it finds the rest. Returns warnings."""
     junit = junit_xml(verdict)
     write_atomically(target.durations, _as_json(durations_of(verdict)))
     write_atomically(target.html, report_html(verdict, target.path).encode())
-    if users_junit and (path := verdict.ledgers[0].plan.junit_path):
-        os.makedirs(Path(path).parent, exist_ok=True)
-        write_atomically(path, junit)
     write_atomically(target.junit, junit)
+    warnings = [_write_users_junit(path, junit) for path in verdict.ledgers[0].junit_paths if users_junit]
     write_atomically(target.result, _as_json(result_of(verdict)))
+    return list(filter(None, warnings))

@@ -95,10 +95,9 @@ def decide(ledger: Ledger) -> Verdict:
     conclusion = conclusion_of(last, True) if last else UNFINISHED
     problems, warnings = list(ledger.problems), list(ledger.warnings)
     why_not = "the run stopped before it" if conclusion.outcome is Outcome.PASSED else conclusion.reason
-    planned = {} if ledger.plan.collect_only else ledger.planned
     tests = [
         ledger.judged.get(test) or Judged(test, Status.NOT_RUN, summary=f"not run: {why_not}")
-        for test in planned | dict.fromkeys(ledger.judged)
+        for test in ledger.planned | dict.fromkeys(ledger.judged)
     ]
     counts = Counter(judged.status for judged in tests)
     red = counts[Status.FAILED] + counts[Status.ERROR]
@@ -108,7 +107,7 @@ def decide(ledger: Ledger) -> Verdict:
         if counts[Status.NOT_RUN]:
             missing = name_some((judged.test for judged in tests if judged.status is Status.NOT_RUN), 3)
             problems.append(Problem(Outcome.FAILED, f"planned tests did not run: {missing}"))
-        elif not ledger.planned:
+        elif not (ledger.planned or ledger.listed):
             problems.append(Problem(Outcome.NO_TESTS, "no test was collected and selected"))
         elif counts[Status.PASSED] < info.min_passed and tests:
             passed = plural(counts[Status.PASSED], "test")
@@ -137,8 +136,13 @@ def merge(verdicts: Sequence[Verdict]) -> Verdict:
         if not (problem.outcome is Outcome.NO_TESTS and any_tests)
     ]
     shards = [ledger.info for ledger in ledgers if ledger.info.splits]
-    if len({(info.splits, info.shard_key) for info in shards}) > 1:
-        problems.append(Problem(Outcome.USAGE_ERROR, "these shards differ in --splits, test list or durations"))
+    cuts = {
+        (ledger.info.splits, ledger.info.hash_seed, *ledger.cut_from)
+        for ledger in ledgers
+        if ledger.info.splits and ledger.cut_from
+    }
+    if len(cuts) > 1:
+        problems.append(Problem(Outcome.USAGE_ERROR, "these shards differ in --splits, tests, durations or hash seed"))
     elif shards and (absent := set(range(1, shards[0].splits + 1)) - {info.group for info in shards}):
         problems.append(
             Problem(Outcome.USAGE_ERROR, f"no run was given for shard {to_spans(absent)} of {shards[0].splits}")

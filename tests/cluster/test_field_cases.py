@@ -26,7 +26,10 @@ def test_a_job_that_was_queued_despite_a_timeout_is_never_submitted_twice(slurm)
     slurm.shim(
         "sbatch", '$REAL "$@" >> submitted; echo "sbatch: error: Socket timed out on send/recv operation" >&2; exit 1'
     )
-    assert slurm.run("--", "true").result["job_id"] + "\n" == (slurm.dir / "submitted").read_text()
+    assert (
+        slurm.run("--sbatch-arg=--job-name=ci, nightly", "--", "true").result["job_id"] + "\n"
+        == (slurm.dir / "submitted").read_text()
+    )
 
 
 def test_a_submit_limit_is_retried_but_not_for_ever(slurm):

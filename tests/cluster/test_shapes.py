@@ -195,3 +195,12 @@ def test_a_stuck_teardown_neither_turns_the_run_red_nor_holds_the_nodes(site):
     run = site.run(*config, "--", "true", **NO_SHAPE)
     assert "service api was killed after 1" in run.result["warnings"][0]
     assert "result.json\n" in run.logs("api-*-rank0.log") and "No such file" not in run.logs("api-*")
+
+
+def test_a_worker_that_crashes_on_its_way_out_is_not_green(local):
+    local.plain_tests("def test_it(): pathlib.Path('leader').write_text(str(os.getpid()))")
+    local.write(
+        "worker", "#!/bin/sh\nuntil [ -s leader ] && [ ! -e /proc/$(cat leader) ]; do sleep 0.02; done; kill -SEGV $$"
+    )
+    run = local.run("--mpi=none", "--workers=./worker", "--", "pytest", shape=("-N2",), expect=1)
+    assert "worker rank 1 on node2 was killed by SIGSEGV" in run.result["cause"]

@@ -126,3 +126,18 @@ def test_a_missing_durations_file_or_a_clash_with_pytest_split_is_an_error(local
 def test_a_bad_marker_names_its_test(local, arguments):
     local.plain_tests(f"@pytest.mark.launch({arguments})\ndef test_it(): pass")
     assert "test_it.py::test_it: @pytest.mark.launch" in local.run("--", "pytest", expect=4, shape=()).output
+
+
+def test_shards_share_a_hash_seed_and_shards_of_different_suites_do_not_merge(local):
+    local.plain_tests("def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
+    first = local.run("--splits=2", "--group=1", "--", "pytest", shape=())
+    second = local.run("--splits=2", "--group=2", "--", "pytest", "-k", "not test_a", shape=())
+    assert first.result["hash_seed"] == second.result["hash_seed"]
+    assert "these shards differ" in local.tool("report", "-o", "merged", first.dir, second.dir, expect=4).output
+
+
+def test_a_listed_test_in_a_module_that_skips_itself_is_reported_as_skipped(local):
+    local.plain_tests("def test_it(): pass")
+    local.plain_tests("pytest.importorskip('absent')\ndef test_gpu(): pass", "test_gpu.py")
+    local.write("list", "test_it.py\ntest_gpu.py::test_gpu")
+    assert local.run("--test-list=list", "--", "pytest", shape=()).counts == {"passed": 1, "skipped": 1}

@@ -236,3 +236,51 @@ def test_the_oldest_pytest_on_the_oldest_python(local):
     assert "pytest-7.0.0" in run.logs("*rank0.log")
     assert run.counts == {"passed": 4, "failed": 2, "skipped": 1, "xfailed": 1, "xpassed": 1}
     assert len(junit_cases(local.dir / "mine.xml")) == 9
+
+
+def test_a_waived_failure_neither_stops_a_script_nor_excuses_its_status(local):
+    local.plain_tests("def test_flaky(): assert False", "test_a.py")
+    local.plain_tests("def test_broken(): assert False", "test_b.py")
+    local.write("waives", "test_a.py UNSTABLE")
+    script = ("--waives=waives", "--", "sh", "-c")
+    assert local.run(*script, "pytest test_a.py && pytest test_b.py", expect=1, **PAIR).counts == {
+        "xfailed": 1,
+        "failed": 1,
+    }
+    local.run(*script, "pytest test_a.py; false", expect=1, **PAIR)
+    local.run(*script, "pytest test_a.py || exit 2", **PAIR)
+
+
+def test_each_session_of_a_script_keeps_its_own_wishes(local):
+    local.write("lib.py", BRANCHES)
+    local.plain_tests("import lib\ndef test_a(): lib.pick(rank)", "test_a.py")
+    local.plain_tests("def test_b(): assert False", "test_b.py")
+    first = "pytest --collect-only test_a.py && pytest test_a.py --cov=lib --cov-fail-under=100 --junitxml=a.xml"
+    run = local.run("--", "sh", "-c", f"{first} && pytest test_a.py --junitxml=lib.py/b.xml", expect=1, **PAIR)
+    assert run.counts == {"passed": 2} and "below the required 100" in run.result["cause"]
+    assert junit_cases(local.dir / "a.xml") == run.cases and "warning: could not write --junitxml" in run.output
+    stopped = local.run("--", "sh", "-c", "pytest -x test_b.py; pytest test_a.py", expect=1, **PAIR)
+    assert stopped.counts == {"failed": 1, "not_run": 1} and "timed out" not in stopped.output
+
+
+def test_a_slow_session_teardown_after_a_skip_on_some_ranks_is_no_hang(local):
+    local.plain_tests(
+        """
+        @pytest.fixture(scope="session")
+        def server():
+            yield
+            time.sleep(1.5)
+        def test_first(server): pass
+        @pytest.mark.skipif(rank != 0, reason="only the first")
+        def test_last(): pass
+        """
+    )
+    assert local.run("--failure-grace=0.5", "--", "pytest", **PAIR).counts == {"passed": 2}
+
+
+def test_the_crash_of_a_forked_child_is_not_taken_for_the_ranks_stack(local):
+    local.plain_tests(
+        "def test_forks():\n    os.wait() if os.fork() else os.abort()\n@pytest.mark.launch(timeout=1)\ndef test_hangs(): time.sleep(500)"
+    )
+    text = local.run("--mpi=none", "--", "pytest", expect=1, **PAIR).failure("test_hangs")
+    assert "in test_hangs" in text.partition("the end of its output")[0]

@@ -1,5 +1,4 @@
 #!/bin/bash
-#SBATCH --job-name=slurm-launch-20260101-000000-abcd-1
 #SBATCH --chdir=/shared/project
 #SBATCH --output=/shared/project/run/logs/job-1.log
 #SBATCH --open-mode=append
@@ -7,6 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2
 #SBATCH --time=1:30
+#SBATCH --job-name=slurm-launch-20260101-000000-abcd-1
 
 set -e
 # The supervisor starts this on every rank:

@@ -1,5 +1,4 @@
 #!/bin/bash
-#SBATCH --job-name=slurm-launch-20260101-000000-abcd-2
 #SBATCH "--chdir=/shared/my runs"
 #SBATCH "--output=/shared/my runs/50%% #2 'x'/logs/job-2.log"
 #SBATCH --open-mode=append
@@ -7,6 +6,7 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --comment "say \"hi\""
 #SBATCH -x n9
+#SBATCH --job-name=slurm-launch-20260101-000000-abcd-2
 #SBATCH --exclude=n9,n2
 
 set -e

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from slurm_launch.core.events import Status
 from slurm_launch.core.names import from_spans, name_ranks
 from slurm_launch.report.markup import Markup, box, label, tag
+from slurm_launch.report.text import note_on
 from slurm_launch.report.verdict import Result
 
 COLOURS = {
@@ -52,7 +53,7 @@ def _row(result: Result, anchor: str, log_link: LogLink) -> Markup:
         ranks = tag("a", everyone, href=log_link(result, 0)) if is_plain(result) else _strip(result, log_link)
     dark = judged.status is not Status.NOT_RUN
     status = tag("font", judged.status.value.replace("_", " "), color="#fff" if dark else "#1f2328")
-    note = "; ".join(filter(None, (judged.waive and f"waived: {judged.waive}", judged.summary)))
+    note = note_on(judged)
     name = tag("a", judged.test, href=f"#{anchor}") if anchor else judged.test
     return tag(
         "tr",

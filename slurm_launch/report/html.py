@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.core.events import Finding
+from slurm_launch.core.events import Finding, StepBegan
 from slurm_launch.core.names import from_spans
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.grid import COLOURS, LogLink, grid_html, is_plain
@@ -31,7 +31,7 @@ pre { background: #f6f8fa; padding: 8px 12px; margin: 0; overflow: auto; max-hei
 details { margin: 6px 0 } summary { cursor: pointer; overflow-wrap: anywhere } details > div { margin-left: 18px }
 .grid { width: 100%; border-collapse: collapse; table-layout: fixed }
 .grid td { border-top: 1px solid #d0d7de; overflow-wrap: anywhere; vertical-align: top }
-.grid th:nth-child(1) { width: 58px } .grid th:nth-child(3) { width: 325px } .grid th:nth-child(4) { width: 64px }
+.grid th:nth-child(1) { width: 70px } .grid th:nth-child(3) { width: 325px } .grid th:nth-child(4) { width: 64px }
 .chart { max-width: 100%; height: auto } small, .legend { color: #57606a; font-size: 13px }
 """
 
@@ -112,8 +112,9 @@ def _attempts(verdict: Verdict) -> Iterator[Markup]:
             shard = f"shard {ledger.info.group}, " if len(verdict.ledgers) > 1 and ledger.info.group else ""
             yield tag("h3", f"{shard}attempt {start.attempt}, job {start.job_id or 'none'}: {reason}")
             yield timeline_html(start, ledger.info.judged_role)
-        if judged := [step for step in ledger.steps.values() if step.role == ledger.info.judged_role]:
-            yield tag("p", tag("small", layout_text(judged[0].hosts)))
+            steps = (entry.event for entry in start.timeline if isinstance(entry.event, StepBegan))
+            if first := next((step for step in steps if step.role == ledger.info.judged_role), None):
+                yield tag("p", tag("small", layout_text(first.hosts)))
 
 
 def _by_file(verdict: Verdict, log_link: LogLink) -> Iterator[Markup]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.core.events import Finding, Status
+from slurm_launch.core.events import Finding, Judged, Status
 from slurm_launch.core.names import name_ranks
 from slurm_launch.report.verdict import Result, Verdict
 
@@ -27,6 +27,12 @@ def failure_text(result: Result) -> str:
     judged = result.judged
     logs = f"logs: {result.ledger.run.rank_log(judged.step, '*')}\n" if judged.step else ""
     return "\n\n".join(filter(None, (judged.summary, findings_text(judged.findings), f"{logs}rerun: {result.rerun}")))
+
+
+def note_on(judged: Judged) -> str:
+    """Its waive and its summary. That of a test which a waive kept from running would say it twice."""
+    summary = judged.summary if judged.step or not judged.waive else ""
+    return "; ".join(filter(None, (judged.waive and f"waived: {judged.waive}", summary)))
 
 
 def counts_text(counts: Mapping[str, int]) -> str:
@@ -65,8 +71,7 @@ def summary_text(verdict: Verdict) -> str:
     if notable or verdict.warnings:
         lines.append(_rule("short summary", "="))
     for judged in sorted(notable, key=lambda judged: judged.status.red):
-        note = "; ".join(filter(None, (judged.waive and f"waived: {judged.waive}", judged.step and judged.summary)))
-        lines.append(f"{judged.status.name} {judged.test} - {note or judged.summary}")
+        lines.append(f"{judged.status.name} {judged.test} - {note_on(judged)}")
     lines += [f"warning: {warning}" for warning in verdict.warnings]
     outcome = verdict.outcome
     tally = counts_text(verdict.counts)

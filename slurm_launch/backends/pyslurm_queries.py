@@ -1,14 +1,21 @@
 """Job queries and cancelling through pyslurm, where it is installed and matches the cluster."""
 
 import importlib.util
+import os
 import re
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.backends.slurm_commands import CommandQueries, call, phase_of
 from slurm_launch.core.spec import JobRef
 
+T = TypeVar("T")
 _TIMEOUT = 5.0
 
 
@@ -48,6 +55,18 @@ def _cancel(job_id: str) -> bool:
     return True
 
 
+def _serve(connection: Any, clients_end: Any) -> None:
+    """Ends when the client does, however that ends, because the pipe closes."""
+    clients_end.close()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    while True:
+        function, arguments = connection.recv()
+        connection.send(function(*arguments))
+
+
 class PyslurmQueries(CommandQueries):
     """libslurm holds the GIL while it waits, and exits on a bad slurm.conf, so it gets a process.
 
@@ -57,7 +76,13 @@ class PyslurmQueries(CommandQueries):
     def __init__(self) -> None:
         import multiprocessing
 
-        self._pool = multiprocessing.get_context("fork").Pool(1, _ignore_ctrl_c)
+        self._lock = threading.Lock()
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, self._pipe), daemon=True
+        )
+        self._process.start()
+        theirs.close()
         self.in_use = True
         ours = self._ask(_version)
         if not ours or _release(ours) != _release(call(["sbatch", "--version"]).stdout):
@@ -65,29 +90,30 @@ class PyslurmQueries(CommandQueries):
 
     def _retire(self) -> None:
         self.in_use = False
-        self._pool.terminate()
+        self._process.kill()
 
-    def _ask(self, function: Any, *arguments: str) -> Any:
+    def _ask(self, function: Callable[..., T], *arguments: str) -> T | None:
+        # A cancel does not queue behind a question that hangs.
+        if not (self.in_use and self._lock.acquire(blocking=False)):
+            return None
         try:
-            return self._pool.apply_async(function, arguments).get(_TIMEOUT) if self.in_use else None
-        except Exception:
+            with suppress(EOFError, OSError):
+                self._pipe.send((function, arguments))
+                if self._pipe.poll(_TIMEOUT):
+                    return cast(T, self._pipe.recv())
             self._retire()
             return None
+        finally:
+            self._lock.release()
 
     def status(self, job: JobRef) -> JobStatus:
         # pyslurm speaks only to the local cluster.
-        return (not job.cluster and self._ask(_status, job.id)) or super().status(job)
+        return (None if job.cluster else self._ask(_status, job.id)) or super().status(job)
 
     def cancel(self, job: JobRef) -> bool:
         return (not job.cluster and self._ask(_cancel, job.id)) or super().cancel(job)
 
 
-def _ignore_ctrl_c() -> None:
-    import signal
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
+@cache
 def best_queries() -> CommandQueries:
     return PyslurmQueries() if importlib.util.find_spec("pyslurm") else CommandQueries()

@@ -109,7 +109,7 @@ class Inquest:
                 deed = "crashed" if "Fatal Python" in said.stack else "aborted MPI"
                 what = f"{who} {deed}{where}, which ended the step"
             case Cause.LOST:
-                what = f"{who} was killed with its parent{where}, as by MPI_Abort, the OOM killer or scancel"
+                what = f"the step was killed{where}, as by MPI_Abort, the OOM killer or scancel; {who} went first"
             case Cause.VANISHED:
                 what = f"pytest on {who} ended without a word{where}, and its script went on"
             case Cause.SESSION_FAILED:
@@ -153,7 +153,8 @@ class Inquest:
         else:
             culprits = [(rank, self._remains.get(rank, Remains())) for rank in self._culprits]
             found += alike([(rank, ("stack", tidy_stack(left.stack))) for rank, left in culprits if left.stack], hosts)
-            found += self._outputs(self._culprits)
+            unexplained = incident.cause is Cause.LOST and not self._confessed
+            found += self._outputs(sorted(self._remains) if unexplained else self._culprits)
         if incident.stage is Stage.TESTING or not self._culprits:
             groups = self._stack_groups()
             found += findings_of(groups, hosts)

@@ -92,9 +92,14 @@ def test_a_rank_that_dies_is_named_with_its_true_end(site):
         "test_sigkill": f"rank 1 on {first} was killed by SIGKILL",
         "test_sigterm": f"rank 0 on {first} was killed by SIGTERM",
         "test_exit": f"rank 3 on {second} exited with status 0",
-        "test_abort": f"rank 2 on {second}",
     }.items():
         assert run.failure(test).startswith(words) and "last words" in run.failure(test)
+    abort = run.failure("test_abort")
+    assert f"rank 2 on {second}: the end of its output ---\nlast words" in abort
+    # Open MPI 5 may be killed before it has said who aborted.
+    assert abort.startswith(
+        f"rank 2 on {second}" if "MPI_ABORT was invoked" in abort else ("the step was killed", "rank 2")
+    )
     assert "in string_at" in run.failure("test_segfault")
     assert len(run.result["attempts"]) == 1
 

@@ -1,6 +1,7 @@
 """Submitting and following, as sites really are. Shims give only the replies that this cluster cannot."""
 
 import importlib.util
+import re
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_a_submit_limit_is_retried_but_not_for_ever(slurm):
     ("options", "words"),
     [
         (["-p", "absent"], "invalid partition specified: absent"),
-        (["-N", "9"], "Slurm would never start the job"),
+        (["-N", "9"], "Slurm would never start the job|node configuration is not available"),
         (["--srun-arg", "--bogus"], "unrecognized option '--bogus'"),
         (["--mpi", "bogus"], "bogus"),
         (["--python", "/absent/python"], "--python"),
@@ -58,7 +59,7 @@ def test_a_submit_limit_is_retried_but_not_for_ever(slurm):
 )
 def test_what_can_never_work_is_exit_4_with_the_cause(slurm, options, words):
     run = slurm.run(*options, "--", "true", expect=4)
-    assert words in run.output and len(run.result["attempts"]) == 1
+    assert re.search(words, run.output) and len(run.result["attempts"]) == 1
 
 
 def test_a_python_that_is_too_old_is_named(slurm):

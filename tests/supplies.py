@@ -8,6 +8,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 CHECKOUT = Path(__file__).parents[1]
 # Not in /tmp or a home directory: every node and the non-root user must be able to read it.
 CACHE = Path(f"/var/tmp/slurm-launch-tests-{os.getuid()}/{sys.implementation.cache_tag}")
@@ -27,11 +29,13 @@ def pip(*words):
 
 def cached(name, make):
     path = CACHE / name
-    if not (path / ".complete").exists():
-        shutil.rmtree(path, ignore_errors=True)
-        path.mkdir(parents=True)
-        make(path)
-        (path / ".complete").touch()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(CACHE / f"{name}.lock"):
+        if not (path / ".complete").exists():
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir()
+            make(path)
+            (path / ".complete").touch()
     return path
 
 

@@ -61,7 +61,7 @@ def shard(words: Sequence[str]) -> Outcome:
         verdict = run_quietly(
             resolve(replace(here, given=overlay(here.given, {"env": [f"PYTEST_ADDOPTS={collect}"]})), flags)
         )
-        if verdict.outcome not in (Outcome.PASSED, Outcome.NO_TESTS):
+        if verdict.outcome is not Outcome.PASSED:
             sys.stderr.write(summary_text(verdict) + "\n")
         for test in verdict.ledgers[0].listed:
             Console().line(test)

@@ -23,7 +23,8 @@ def test_mpi4pys_own_suite_passes_with_everything_installed_by_requirements(slur
     )
     files = [f"test/{name}" for name in (*MPI4PY_FILES, "test_prefix.py")]
     run = slurm.run("--requirements", "requirements.txt", "--", "pytest", *files, shape=("-N2", "--ntasks-per-node=1"))
-    assert run.counts == {"passed": 269 + 1, "skipped": 16}
+    # With test_prefix. Open MPI 4 skips 16, and a newer MPI fewer.
+    assert run.counts["passed"] + run.counts["skipped"] == 269 + 16 + 1 and run.counts["skipped"] <= 16
 
 
 def test_mpi4pys_own_suite_gives_each_test_the_result_of_bare_srun(slurm):
@@ -209,6 +210,7 @@ def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
         def test_after(): comm.Barrier()
         """
     )
+    slurm.env["UCX_TLS"] = "tcp,self"  # UCX takes these nodes for one machine, and would share memory.
     run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1)
     assert run.counts == {"passed": 2, "failed": 1} and "rank 3 on n2 exited" in run.failure("test_dies")
     assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4).output

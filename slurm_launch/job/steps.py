@@ -224,7 +224,7 @@ class Steps:
             for node in dict.fromkeys(crew.hosts):
                 runtime.record(NodePhase(crew.step, node, "ended"))
         del runtime.crews[crew.step]
-        runtime.ended.append(crew)
+        runtime.ended = [ended for ended in (*runtime.ended, crew) if ended.launcher_status() is None]
         crew.peers, crew.remains = {}, {}
 
 

@@ -39,7 +39,8 @@ class Aborted(LaunchError):
 
 
 class Barrier:
-    def __init__(self, store: Store, identity: Identity, clock: Callable[[], float]) -> None:
+    def __init__(self, store: Store, identity: Identity, clock: Callable[[], float], logs: str = "") -> None:
+        self._logs = logs
         self._store = store
         self._identity = identity
         self._clock = clock
@@ -121,6 +122,6 @@ class Barrier:
         size = self._identity.size
         lines = [f"{size - sum(map(len, missing.values()))} of {size} ranks ready"]
         for (phase, node), ranks in missing.items():
-            log = f" (install-{node}.log)" if phase == "installing" else ""
+            log = f" ({self._logs}/install-{node}.log)" if phase == "installing" else ""
             lines.append(f"  {name_ranks(ranks, [node] * size)}: {_PROGRESS[phase]}{log}")
         return "\n".join(lines)

@@ -36,7 +36,8 @@ class Entrypoint:
         self._entry = entry
         self._where = f"rank {entry.identity.rank} on {entry.identity.node}"
         self._store = MarkerDirectory(entry.barrier) if entry.identity.size > 1 else None
-        self._barrier = self._store and Barrier(self._store, entry.identity, time.monotonic)
+        logs = os.path.relpath(os.path.dirname(entry.site.log))
+        self._barrier = self._store and Barrier(self._store, entry.identity, time.monotonic, logs)
 
     def arrive(self) -> dict[str, str]:
         """Returns the command's environment once every rank may start. A failure here ends them all."""

@@ -74,3 +74,36 @@ def test_the_shards_template(slurm):
     assert list(map(passed, shards)) == [3, 2]
     slurm.tool("report", "--output", "merged", *shards)
     assert passed(slurm.dir / "merged") == 5
+
+
+def test_what_pyxis_is_told_to_mount_is_enough_where_each_step_has_a_new_tmp(slurm):
+    """There is no pyxis here. The shim gives each rank an empty /tmp, with only the listed mounts in it."""
+    slurm.write(
+        "enter",
+        """
+        #!/bin/bash -e
+        exec 9</tmp; mount -t tmpfs none /tmp
+        for pair in ${MOUNTS//,/ }; do
+            path=${pair%%:*}
+            [[ $path != /tmp/* ]] || { mkdir $path; mount --no-canonicalize --bind /proc/self/fd/9/${path#/tmp/} $path; }
+        done
+        exec "$@" 9<&-
+        """,
+    )
+    slurm.shim(
+        "srun",
+        """
+        for word; do case $word in
+            --container-mounts=*) export MOUNTS=${word#*=};;
+            --container-*) ;;
+            /bin/sh) words+=(unshare --mount ./enter "$word");;
+            *) words+=("$word");;
+        esac; done
+        exec $REAL "${words[@]}"
+        """,
+    )
+    slurm.plain_tests(
+        "def test_restart(): open('/tmp/left', 'w'); assert rank\ndef test_new_tmp(): assert not os.path.exists('/tmp/left')"
+    )
+    run = slurm.run("--container-image=registry#image", "--install=echo >> installs", "--", "pytest", expect=1)
+    assert run.counts == {"passed": 1, "failed": 1} and (slurm.dir / "installs").read_text() == "\n\n"

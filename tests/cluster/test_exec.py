@@ -80,6 +80,7 @@ def test_a_barrier_timeout_names_who_is_missing_and_a_late_rank_obeys_it(slurm):
     assert lines(slurm, "codes") == ["11"] * 6
     assert "barrier timed out after 2s: 3 of 6 ranks ready" in done.output
     assert "ranks 2-3 on n2: still installing" in done.output
+    assert re.search(r"still installing \(\.slurm-launch/exec/\S+/install-n2.log\)", done.output)
     assert "rank 4 on n3: never started" in done.output
     assert not (slurm.dir / "ran").exists()
 

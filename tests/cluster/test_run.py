@@ -214,3 +214,8 @@ def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
     run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1)
     assert run.counts == {"passed": 2, "failed": 1} and "rank 3 on n2 exited" in run.failure("test_dies")
     assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4).output
+
+
+def test_a_failed_sweep_only_warns(local):
+    run = local.run("--", "sh", "-c", 'rm "$SLURM_LAUNCH_PREFIX/in-use"', shape=())
+    assert "could not sweep" in run.result["warnings"][0]

@@ -87,7 +87,9 @@ class Ledger:
         return fresh
 
     def add(self, start: Start, entry: Entry) -> None:
-        start.seconds = entry.at
+        # The report is written before teardown, and writing it again must not change it.
+        if not start.conclusion:
+            start.seconds = entry.at
         match event := entry.event:
             case Judged():
                 known = self.judged.get(event.test)
@@ -103,7 +105,7 @@ class Ledger:
             case StepBegan():
                 self.steps[event.step] = event
                 start.timeline.append(entry)
-            case NodePhase():
+            case NodePhase() if not start.conclusion:
                 start.timeline.append(entry)
             case Planned():
                 (self.listed if event.collect_only else self.planned).update(dict.fromkeys(event.tests))

@@ -116,12 +116,14 @@ def barrier_release(site):
 
 
 def lockstep(site):
-    count = 2000
+    count = 1000
     site.mpi_tests(SMALL.format(count))
-    run = ["slurm-launch", "run", "--in-allocation", "--", "pytest"]
-    bare, ours = side_by_side(site, 3, ["srun", "--mpi=pmix", "pytest"], run, env=allocate(site, *TWO_BY_TWO))
-    added = 1000 * (ours - bare) / count
-    yield f"{ours:.1f}s against bare srun's {bare:.1f}s: {ours / bare:.2f}x, or {added:.2f} ms a test (target: 3 ms)"
+    run = ["slurm-launch", "run", "--in-allocation"]
+    commands = (["srun", "--mpi=pmix", "pytest"], [*run, "--no-lockstep", "pytest"], [*run, "pytest"])
+    bare, free, ours = side_by_side(site, 3, *commands, env=allocate(site, *TWO_BY_TWO))
+    for name, other in (("--no-lockstep", free), ("bare srun", bare)):
+        added = 1000 * (ours - other) / count
+        yield f"{ours:.1f}s against {name}'s {other:.1f}s: {ours / other:.2f}x, or {added:.1f} ms a test (target: 3 ms)"
 
 
 def reactions(site):

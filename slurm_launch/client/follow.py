@@ -92,12 +92,10 @@ class Follower:
             with suppress(OSError):  # On a full disk, scancel must do it alone.
                 self._run.cancel_marker.touch()
 
-    def _within(
-        self, call: Callable[[], T], after_cancel: float, keep_claim: Callable[[], None] | None = None
-    ) -> Background[T]:
+    def _within(self, call: Callable[[], T], keep_claim: Callable[[], None] | None = None) -> Background[T]:
         """Wait for a call to Slurm, but only so long once a cancel has been asked for."""
         work, waited = Background(call), Deadline(0)
-        while not work.done and not (self._interrupts.since and self._interrupts.since.elapsed > after_cancel):
+        while not work.done and not (self._interrupts.since and self._interrupts.since.elapsed > _CANCEL_OBEYED):
             time.sleep(min(0.005 + waited.elapsed / 50, 0.15))
             self._look()
             if keep_claim:
@@ -117,7 +115,7 @@ class Follower:
         if not write_once(attempt.claim, f"{os.uname().nodename} {os.getpid()}\n".encode()):
             return self._await_other_client(attempt)
         dead = self._dead_nodes()
-        work = self._within(lambda: scheduler.submit(attempt, dead), _CANCEL_OBEYED, attempt.claim.touch)
+        work = self._within(lambda: scheduler.submit(attempt, dead), attempt.claim.touch)
         try:
             if not work.done:
                 raise LaunchError(Outcome.CANCELLED, "cancelled while sbatch gave no answer")
@@ -125,12 +123,8 @@ class Follower:
         except LaunchError as error:
             # The first submission was accepted, so a refusal now is about the nodes that are left.
             refused_again = attempt.number > 1 and error.outcome is Outcome.USAGE_ERROR
-            attempt.end(
-                Concluded(
-                    Outcome.INFRASTRUCTURE if refused_again else error.outcome,
-                    " ".join(str(error).splitlines()),
-                )
-            )
+            outcome = Outcome.INFRASTRUCTURE if refused_again else error.outcome
+            attempt.end(Concluded(outcome, " ".join(str(error).splitlines())))
             return None
         self._job = job
         if (bound := attempt.bind(job)).id != job.id or attempt.ending():
@@ -151,7 +145,7 @@ class Follower:
 
         while not attempt.job() and not attempt.ending():
             wait_until(settled, 5.0)
-            search = self._within(lambda: scheduler.find(attempt), _CANCEL_OBEYED)
+            search = self._within(lambda: scheduler.find(attempt))
             if search.done and (job := search.result()):
                 return attempt.bind(job)
             if touched != (touched := attempt.claim.stat().st_mtime_ns):  # A client at work keeps touching it.

@@ -108,8 +108,7 @@ class Channel:
 
 
 class RankPlugin:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self) -> None:
         self._rank = int(os.environ["SLURM_LAUNCH_RANK"])
         self._basetemp = os.environ["SLURM_LAUNCH_BASETEMP"]
         self.channel = Channel(os.environ[_INBOX])
@@ -383,7 +382,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Wrapper:
     if _INBOX not in os.environ:
         yield
         return
-    plugin = RankPlugin(early_config)
+    plugin = RankPlugin()
     _sessions.append(plugin)
     early_config.pluginmanager.register(plugin, "slurm-launch")
     _leave_environment(early_config)

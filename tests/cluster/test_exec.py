@@ -105,7 +105,8 @@ def test_markers_from_an_earlier_step_or_from_before_a_requeue_open_nothing(slur
                 list(slurm.dir.glob(".slurm-launch/exec/*/*/decided/*")) and f"{job} PENDING" in slurm.cluster.jobs()
             )
         )
-        slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now")
+        # Not at once: Slurm kills a job that starts again in the second of its requeue.
+        slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now+3")
     until(lambda: (slurm.dir / "second").exists() and lines(slurm, "second"), 150)
     assert lines(slurm, "second") == ["status 11"]
     assert not (slurm.dir / "ran").exists()

@@ -94,7 +94,8 @@ def test_a_requeued_job_keeps_its_logs_and_its_verdicts(slurm):
     job = job_of(run)
     slurm.cluster.check("head", "scontrol", "requeue", job)
     until(lambda: f"{job} PENDING" in slurm.cluster.jobs())
-    slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now")
+    # Not at once: Slurm kills a job that starts again in the second of its requeue.
+    slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now+3")
     assert run.wait(1, timeout=200).counts == {"passed": 2, "failed": 1}
     assert [(attempt["job_id"], attempt["restart"]) for attempt in run.result["attempts"]] == [(job, 0), (job, 1)]
     assert "requeued" in run.result["attempts"][0]["reason"]

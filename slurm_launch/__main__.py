@@ -1,5 +1,3 @@
-import sys
+from slurm_launch.cli import program
 
-from slurm_launch.cli import main
-
-sys.exit(main())
+program()

@@ -2,10 +2,9 @@
 
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from slurm_launch.core.events import Concluded
 from slurm_launch.core.outcome import Outcome
@@ -22,8 +21,7 @@ class Phase(Enum):
     UNKNOWN = "unknown"  # No answer, which is not the same as no job.
 
 
-@dataclass(frozen=True)
-class JobStatus:
+class JobStatus(NamedTuple):
     phase: Phase
     state: str = ""  # Slurm's word. Empty for a job that has no record any more.
     reason: str = ""
@@ -55,8 +53,7 @@ class Scheduler(Protocol):
     def dead_nodes(self, job: JobRef, nodes: Sequence[str]) -> tuple[str, ...]: ...
 
 
-@dataclass(frozen=True)
-class StepRequest:
+class StepRequest(NamedTuple):
     name: str
     argv: tuple[str, ...]
     log: Path

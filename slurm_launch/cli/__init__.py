@@ -1,10 +1,14 @@
 """Arguments in, exit code out. Only the command that was asked for is imported."""
 
+import gc
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
 
 from slurm_launch import __version__
-from slurm_launch.core.outcome import LaunchError, Outcome, UsageError, disk_error
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError, as_launch_error
 
 # Each command's module and function. Those with an underscore are how the programs start each other.
 _COMMANDS = {
@@ -55,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         outcome: Outcome = getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(words)
         return outcome.value
     except (LaunchError, OSError) as caught:
-        error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+        error = as_launch_error(caught)
         sys.stderr.write(f"slurm-launch: {error}\n")
         return error.outcome.value
     except KeyboardInterrupt:
@@ -64,3 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.stderr.write("slurm-launch: internal error; please report the traceback above\n")
         return Outcome.INTERNAL_ERROR.value
+
+
+def program() -> NoReturn:
+    """`main` as a whole process. Collecting garbage during the imports, and tearing the interpreter
+    down, would both be paid on every rank."""
+    gc.set_threshold(50000)
+    code = main()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(BrokenPipeError):
+            stream.flush()
+    os._exit(code)

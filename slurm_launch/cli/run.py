@@ -4,7 +4,6 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.cli.arguments import parse
@@ -59,7 +58,7 @@ def shard(words: Sequence[str]) -> Outcome:
         )
         collect = shlex.join([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), "--collect-only"])
         verdict = run_quietly(
-            resolve(replace(here, given=overlay(here.given, {"env": [f"PYTEST_ADDOPTS={collect}"]})), flags)
+            resolve(here._replace(given=overlay(here.given, {"env": [f"PYTEST_ADDOPTS={collect}"]})), flags)
         )
         if verdict.outcome is not Outcome.PASSED:
             sys.stderr.write(summary_text(verdict) + "\n")

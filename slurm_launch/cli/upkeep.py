@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from slurm_launch.cli.arguments import parse
@@ -36,7 +35,7 @@ def _own_job(config: Config, words: Sequence[str], without: Sequence[str] = (), 
     )
     run = request.run
     command = ("/bin/sh", str(run.launch_script), *(word.replace("{logs}", str(run.logs)) for word in words))
-    return replace(request, spec=replace(request.spec, judged=replace(request.spec.judged, command=command)))
+    return request._replace(spec=request.spec._replace(judged=request.spec.judged._replace(command=command)))
 
 
 def doctor(words: Sequence[str]) -> Outcome:

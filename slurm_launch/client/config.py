@@ -3,8 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_launch.core.files import read_user_text
 from slurm_launch.core.options import Option, Options, Raw
@@ -16,13 +15,12 @@ INLINE = "base64:"
 _NUMERIC = ("N", "K", "TIME", "[TYPE:]N")
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     source: str = ""
     text: str = ""
-    given: dict[str, Raw] = field(default_factory=dict)
+    given: Mapping[str, Raw] = {}
     command: tuple[str, ...] = ()
-    roles: dict[str, Table] = field(default_factory=dict)
+    roles: Mapping[str, Table] = {}
 
 
 def unknown(what: str, name: str, known: Iterable[str], where: str) -> UsageError:

@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_launch.backends.slurm_commands import call
 from slurm_launch.core.files import tail
@@ -23,8 +22,7 @@ _FAULTS = (
 )
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     name: str
     found: str
     remedy: str = ""  # Set if it is a fault,

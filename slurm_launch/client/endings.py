@@ -1,6 +1,6 @@
 """Why an attempt ended, from what its journal and Slurm say. Pure."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.clock import format_duration
@@ -21,9 +21,9 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
     if conclusion and not conclusion.provisional:
         return conclusion
     if conclusion and (not slurms or slurms.outcome is conclusion.outcome):
-        return replace(conclusion, provisional=False)
+        return conclusion._replace(provisional=False)
     if slurms:
-        return replace(slurms, provisional=False, findings=conclusion.findings if conclusion else ())
+        return slurms._replace(provisional=False, findings=conclusion.findings if conclusion else ())
     findings = (Finding("the end of the job's log", log),) if log else ()
     state = f" (Slurm says {status.state})" if status.state else ""
     if began:
@@ -46,8 +46,7 @@ def ending_after_cancel(conclusion: Concluded | None) -> Concluded:
     return conclusion if conclusion and not (conclusion.retry or conclusion.provisional) else CANCELLED
 
 
-@dataclass(frozen=True)
-class Waits:
+class Waits(NamedTuple):
     watched: float
     queue_limit: float
     silent: float  # Since the journal grew, or Slurm said that the job is held back.
@@ -66,7 +65,7 @@ def reason_to_give_up(attempt: int, start: Start | None, status: JobStatus | Non
         return None
     # No retry: the old job is not known to have ended.
     if start and start.conclusion:
-        return replace(start.conclusion, retry=False, provisional=False)
+        return start.conclusion._replace(retry=False, provisional=False)
     return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(limit)}")
 
 

@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -195,7 +194,9 @@ class Follower:
                 self._cancel(job)
                 attempt.end(ending)
                 return
-            time.sleep(0.01 if start and start.closed else min(0.03 + watched.elapsed / 600, 0.15))
+            # The end follows a conclusion within milliseconds, unless there is much to tear down.
+            closing = start and start.conclusion
+            time.sleep(min(0.003 + self._quiet_for.elapsed / 10 if closing else 0.03 + watched.elapsed / 600, 0.15))
 
     def _tell(self, job: JobRef, status: JobStatus, began: bool) -> None:
         if status.phase is Phase.PENDING or status.state in ("SUSPENDED", "STOPPED", "CONFIGURING"):
@@ -234,5 +235,5 @@ class Follower:
         ending = ending_of(start.conclusion if start else None, bool(start), status, log, str(self._run.path))
         nodes = start.nodes if start and start.nodes else expand_hostlist(status.nodes)
         if ending.retry and not ending.dead_nodes and (dead := self.scheduler.dead_nodes(job, nodes)):
-            ending = replace(ending, reason=f"a node failed: {name_some(dead)} is down", dead_nodes=dead)
+            ending = ending._replace(reason=f"a node failed: {name_some(dead)} is down", dead_nodes=dead)
         attempt.end(ending_after_cancel(ending) if self._marked else ending)

@@ -6,7 +6,6 @@ import os
 import shutil
 import tarfile
 import tempfile
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -79,12 +78,12 @@ def upload(run: RunDir, console: Console, interrupts: Interrupts) -> Remote:
     try:
         with ssh.script(_LOOK, options.ssh_dir, patience=_FIRST_CONTACT) as answer:
             parent, python = json.load(answer)
-        ssh.remote = replace(ssh.remote, home=f"{parent}/{info.id}")
+        ssh.remote = ssh.remote._replace(home=f"{parent}/{info.id}")
         check_expressible(ssh.remote.home)
         with tempfile.TemporaryFile(buffering=0) as bundle:
             rewritten = {
                 run.launch_script: launch_script(options.python, python),
-                run.info_file: encode(replace(info, directory=f"{ssh.remote.home}/tree")),
+                run.info_file: encode(info._replace(directory=f"{ssh.remote.home}/tree")),
             }
             _pack(bundle, run, rewritten)
             console.say(

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.backends.sbatch import check_expressible
 from slurm_launch.client.config import INLINE, Config, load_config, overlay
@@ -21,8 +21,7 @@ NEEDS_PYTEST = ("test-list", "waives", "splits", "group", "only", "min-passed", 
 _NOT_FOR_A_RERUN = ("run-dir", "detach", "only", "splits", "group", "durations-path", "min-passed")
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     run: RunDir
     info: RunInfo
     spec: Spec
@@ -34,7 +33,7 @@ def configure(flags: Mapping[str, Raw], command: Sequence[str]) -> Config:
     where = ConfigOptions(flags)
     config = load_config(where.config, where.profile)
     given = overlay(config.given, {key: raw for key, raw in flags.items() if key not in ("config", "profile")})
-    return replace(config, given=given, command=tuple(command) or config.command)
+    return config._replace(given=given, command=tuple(command) or config.command)
 
 
 def reduced(config: Config, command: Sequence[str], without: Sequence[str], **changes: Raw) -> Config:
@@ -51,7 +50,7 @@ def reduced(config: Config, command: Sequence[str], without: Sequence[str], **ch
     )
     given = {key: raw for key, raw in config.given.items() if key not in dropped}
     given |= {name.replace("_", "-"): raw for name, raw in changes.items()}
-    return replace(config, given=given, command=tuple(command), roles={})
+    return config._replace(given=given, command=tuple(command), roles={})
 
 
 def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
@@ -105,7 +104,7 @@ def _portable(key: str, raw: Raw) -> Raw:
 
 def _pinned(role: Role) -> Role:
     """`--env NAME` takes the value that it has here and now."""
-    return replace(role, given={**role.given, "env": [f"{name}={value}" for name, value in role.options.env]})
+    return role._replace(given={**role.given, "env": [f"{name}={value}" for name, value in role.options.env]})
 
 
 def _hash_seed(role: Role, sharded: bool) -> int:

@@ -4,13 +4,13 @@ import graphlib
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.client.config import Table, as_table, as_words, options_in, overlay, unknown
 from slurm_launch.core.options import Raw, limit
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RoleOptions
-from slurm_launch.core.spec import Readiness, Role, block_layout
+from slurm_launch.core.spec import STOP_TIMEOUT, Readiness, Role, block_layout
 
 _KEYS = ("command", "after", "on", "ready", "stop-timeout")
 _SHAPE = ("nodes", "ntasks", "ntasks-per-node")
@@ -19,8 +19,7 @@ _PROBES = {"http": r"https?://\S+", "tcp": r"\S+:\d{1,5}", "file": r".+"}
 _RESERVED = ("stewards", "coverage", "install", "job")
 
 
-@dataclass(frozen=True)
-class Cast:
+class Cast(NamedTuple):
     judged: Role
     services: tuple[Role, ...]
     allocation: dict[str, Raw]  # The options that give the job its size.
@@ -89,7 +88,7 @@ def _role(
     for other in (*after, *mentioned, *([str(table["on"])] if "on" in table else [])):
         if other not in tables:
             raise unknown("role", other, tables, where)
-    stop_timeout = _seconds(table.get("stop-timeout", Role.stop_timeout), f"{where}: stop-timeout")
+    stop_timeout = _seconds(table.get("stop-timeout", STOP_TIMEOUT), f"{where}: stop-timeout")
     return Role(name, command, overlay(inherited, own), None, after, ready, stop_timeout)
 
 
@@ -127,7 +126,7 @@ def _place(roles: Mapping[str, Role], on: Mapping[str, str], source: str) -> dic
                 )
         else:
             nodes, taken = list(range(taken, taken + wanted)), taken + wanted
-        placed[name] = replace(roles[name], placement=tuple(nodes[position] for position in layout))
+        placed[name] = roles[name]._replace(placement=tuple(nodes[position] for position in layout))
     return placed
 
 

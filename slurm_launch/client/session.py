@@ -10,7 +10,7 @@ from slurm_launch.client.request import Request
 from slurm_launch.client.stage import stage
 from slurm_launch.core.events import Concluded
 from slurm_launch.core.files import is_listed
-from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
+from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.rundir import RunDir
 from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.verdict import Verdict, decide
@@ -86,7 +86,7 @@ def _attach_remote(run: RunDir, console: Console, interrupts: Interrupts) -> Out
 
 def _give_up(run: RunDir, caught: LaunchError | OSError, console: Console) -> Outcome:
     """A run that has a directory ends with results, as far as the disk allows."""
-    error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+    error = as_launch_error(caught)
     ledger = Ledger(run)
     with suppress(LaunchError, OSError):
         ledger.read()

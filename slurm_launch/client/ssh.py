@@ -5,8 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 from slurm_launch.client.console import Console
 from slurm_launch.client.interrupts import Interrupts
@@ -21,8 +20,7 @@ _CANCEL_PATIENCE = 9.0
 START = "--- slurm-launch ---"
 
 
-@dataclass(frozen=True)
-class Remote:
+class Remote(NamedTuple):
     host: str
     arguments: tuple[str, ...]
     python: str

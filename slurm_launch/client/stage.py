@@ -16,20 +16,14 @@ from slurm_launch.core.files import listing, write_atomically
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.rundir import DEFAULT_PARENT
 
-# Old syntax, so that any Python can say that it is too old. Collecting garbage during the imports,
-# and tearing the interpreter down, would both be paid on every rank.
+# Old syntax, so that any Python can say that it is too old.
 _MAIN = """import os, sys
 if sys.version_info < (3, 11):
     found = (sys.executable, os.uname()[1]) + tuple(sys.version_info[:2])
     sys.stderr.write("slurm-launch: %s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
     sys.exit(4)
-import gc
-gc.set_threshold(50000)
-from slurm_launch.cli import main
-code = main()
-for stream in (sys.stdout, sys.stderr):
-    stream.flush()
-os._exit(code)
+from slurm_launch.cli import program
+program()
 """
 # -I -S: the launcher takes nothing from the environment of the tests.
 _LAUNCH = """for python in {pythons}; do

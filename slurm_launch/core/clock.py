@@ -42,7 +42,7 @@ def parse_slurm_time(text: str) -> float | None:
 class Deadline:
     def __init__(self, seconds: float) -> None:
         self._start = time.monotonic()
-        self._seconds = seconds
+        self._end = self._start + seconds
 
     @property
     def elapsed(self) -> float:
@@ -50,11 +50,11 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        return max(0.0, self._seconds - self.elapsed)
+        return max(0.0, self._end - time.monotonic())
 
     @property
     def passed(self) -> bool:
-        return self.left == 0
+        return time.monotonic() >= self._end
 
 
 def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.02) -> bool:

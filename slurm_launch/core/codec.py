@@ -1,30 +1,36 @@
-"""Frozen dataclasses to and from JSON. Unknown keys are ignored, so a format can grow."""
+"""Records, which are named tuples, to and from JSON. Unknown keys are ignored, so a format can grow."""
 
-import dataclasses
 import json
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
+_NESTED = (tuple, Enum)
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {
+        name: _plain(value) if isinstance(value, _NESTED) else value
+        for name, value in zip(record._fields, record, strict=True)
+    }
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.name.lower()
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
+    if not isinstance(value, tuple):
+        return value
+    return _fields(value) if hasattr(value, "_fields") else list(map(_plain, value))
 
 
-def encode(value: object) -> bytes:
+def encode(record: NamedTuple, **extra: object) -> bytes:
     """One line of ASCII, whatever the strings hold."""
-    return json.dumps(value, default=_plain, separators=(",", ":")).encode() + b"\n"
-
-
-def encode_tagged(value: object, **extra: object) -> bytes:
-    return encode({"type": type(value).__name__, **extra, **_plain(value)})
+    return _to_json(extra | _fields(record)).encode() + b"\n"
 
 
 def decode(kind: type[T], data: object) -> T:
@@ -41,18 +47,18 @@ def _decoder(kind: Any) -> Decoder:
     if origin is tuple:
         element = _decoder(arguments[0])
         return lambda data: tuple(map(element, data))
-    if origin is dict:
+    if origin in (dict, Mapping):
         value = _decoder(arguments[1])
         return lambda data: {key: value(item) for key, item in data.items()}
     if origin is types.UnionType and arguments[1:] == (type(None),):
         present = _decoder(arguments[0])
         return lambda data: None if data is None else present(data)
-    if dataclasses.is_dataclass(kind):
-        build: Any = kind
-        fields = [(field.name, _decoder(cast(Any, field.type))) for field in dataclasses.fields(kind)]
-        return lambda data: build(**{name: read(data[name]) for name, read in fields if name in data})
+    if hasattr(kind, "_fields"):
+        fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
+        return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
     if isinstance(kind, type) and issubclass(kind, Enum):
-        return lambda data: kind[data.upper()]
+        members = {member.name: member for member in kind}
+        return lambda data: members[data.upper()]
     if kind in (int, float, str, bool):
         return cast(Decoder, kind)
     return lambda data: data

@@ -1,7 +1,8 @@
 """What a journal records. These names and fields are format 1: add to them, never change them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from enum import Enum
+from typing import NamedTuple
 
 from slurm_launch.core.outcome import Outcome
 
@@ -20,8 +21,7 @@ class Status(Enum):
         return self in (Status.FAILED, Status.ERROR)
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """One piece of evidence: a traceback, a stack or the end of some output."""
 
     title: str
@@ -29,31 +29,26 @@ class Finding:
     ranks: str = ""  # Spans, as in "0-2,5".
 
 
-@dataclass(frozen=True)
-class Began:
+class Began(NamedTuple):
     job_id: str
     nodes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Queued:
+class Queued(NamedTuple):
     seconds: float
 
 
-@dataclass(frozen=True)
-class Alive:
+class Alive(NamedTuple):
     """Tells a long test from a supervisor that has frozen."""
 
 
-@dataclass(frozen=True)
-class StepBegan:
+class StepBegan(NamedTuple):
     step: str
     role: str
     hosts: tuple[str, ...]  # The node of each rank.
 
 
-@dataclass(frozen=True)
-class NodePhase:
+class NodePhase(NamedTuple):
     """All of a step's ranks on a node have got this far: started, installed, released or ended."""
 
     step: str
@@ -61,8 +56,7 @@ class NodePhase:
     phase: str
 
 
-@dataclass(frozen=True)
-class Planned:
+class Planned(NamedTuple):
     tests: tuple[str, ...]
     collect_only: bool = False
     uncaptured: bool = False  # pytest -s
@@ -71,13 +65,11 @@ class Planned:
     cut_from: str = ""  # For a shard: a digest of all that decides which tests the shards get.
 
 
-@dataclass(frozen=True)
-class Running:
+class Running(NamedTuple):
     test: str
 
 
-@dataclass(frozen=True)
-class Judged:
+class Judged(NamedTuple):
     """The one verdict on a test, across all ranks."""
 
     test: str
@@ -86,14 +78,13 @@ class Judged:
     step: str = ""  # Empty if it never ran.
     summary: str = ""
     findings: tuple[Finding, ...] = ()
-    ranks: dict[str, str] = field(default_factory=dict)  # Each status, or "stuck", to spans of ranks.
+    ranks: Mapping[str, str] = {}  # Each status, or "stuck", to spans of ranks.
     waive: str = ""
     node_id: str = ""  # pytest's, where `test` has a suffix of ours.
     properties: tuple[tuple[str, ...], ...] = ()
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """A fault that belongs to no test, and does not end the attempt."""
 
     outcome: Outcome
@@ -101,14 +92,12 @@ class Problem:
     findings: tuple[Finding, ...] = ()
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(NamedTuple):
     text: str
     warning: bool = False
 
 
-@dataclass(frozen=True)
-class Concluded:
+class Concluded(NamedTuple):
     """Why an attempt ended. PASSED means that it ran to its end; its tests may still have failed."""
 
     outcome: Outcome
@@ -122,8 +111,7 @@ class Concluded:
 CANCELLED = Concluded(Outcome.CANCELLED, "the run was cancelled")
 
 
-@dataclass(frozen=True)
-class Closed:
+class Closed(NamedTuple):
     """Teardown is over. Nothing follows."""
 
     reported: bool

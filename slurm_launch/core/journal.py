@@ -3,11 +3,10 @@
 import json
 import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
-from slurm_launch.core.codec import decode, encode_tagged
+from slurm_launch.core.codec import decode, encode
 from slurm_launch.core.events import Event
 from slurm_launch.core.files import read_listed
 from slurm_launch.core.outcome import LaunchError, Outcome
@@ -15,8 +14,7 @@ from slurm_launch.core.outcome import LaunchError, Outcome
 _KINDS = {kind.__name__: kind for kind in get_args(Event)}
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     at: float  # Seconds since the supervisor started, on its clock.
     event: Event
 
@@ -26,15 +24,18 @@ class JournalWriter:
         self._path = path
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._start = time.monotonic()
+        self._entries: list[Entry] = []
         self._pending = bytearray()
 
     def add(self, event: Event) -> Entry:
         entry = Entry(round(time.monotonic() - self._start, 3), event)
-        self._pending += encode_tagged(event, at=entry.at)
+        self._entries.append(entry)
         return entry
 
     def flush(self, durably: bool = False) -> None:
         """What a full disk refuses stays pending, so the file never has a gap."""
+        self._pending += b"".join(encode(event, type=type(event).__name__, at=at) for at, event in self._entries)
+        self._entries.clear()
         try:
             while self._pending:
                 del self._pending[: os.write(self._descriptor, self._pending)]

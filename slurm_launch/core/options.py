@@ -123,6 +123,11 @@ class EntryOptions(Options):
         return tries * self.install_timeout + (tries - 1) * self.install_retry_wait
 
     @property
+    def setup_budget(self) -> float:
+        """The same with --source and --prepare, which each have the limit of one try."""
+        return self.install_budget + 2 * self.install_timeout
+
+    @property
     def input_files(self) -> list[str]:
         return [path for path in (self.requirements, self.source, *self.install_key) if path]
 

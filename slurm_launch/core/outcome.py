@@ -40,8 +40,10 @@ class InstallError(LaunchError):
         super().__init__(Outcome.INSTALL_FAILED, message)
 
 
-def disk_error(error: OSError) -> LaunchError:
+def as_launch_error(error: LaunchError | OSError) -> LaunchError:
     """A full or read-only disk is the cluster's fault. A path that is wrong is the user's."""
+    if isinstance(error, LaunchError):
+        return error
     wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
     outcome = Outcome.USAGE_ERROR if isinstance(error, wrong_path) else Outcome.INFRASTRUCTURE
     return LaunchError(outcome, f"cannot use {error.filename or 'a file'}: {error.strerror or error}")

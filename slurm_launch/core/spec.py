@@ -1,9 +1,8 @@
 """What the client hands to the supervisor."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from slurm_launch.core.options import Raw
 from slurm_launch.core.outcome import UsageError
@@ -11,21 +10,20 @@ from slurm_launch.core.run_options import MAX_RANKS, RoleOptions, RunOptions
 from slurm_launch.core.testlist import Rule
 
 FORMAT = 1
+STOP_TIMEOUT = 120.0
 
 
 def names_pytest(words: Iterable[str]) -> bool:
     return any(os.path.basename(word) in ("pytest", "py.test", "pytest-3", "-mpytest") for word in words)
 
 
-@dataclass(frozen=True)
-class Readiness:
+class Readiness(NamedTuple):
     kind: str  # http, tcp or file
     target: str
     timeout: float
 
 
-@dataclass(frozen=True)
-class Role:
+class Role(NamedTuple):
     name: str
     command: tuple[str, ...]
     given: dict[str, Raw]
@@ -33,15 +31,14 @@ class Role:
     placement: tuple[int, ...] | None = None
     after: tuple[str, ...] = ()
     ready: Readiness | None = None
-    stop_timeout: float = 120.0
+    stop_timeout: float = STOP_TIMEOUT
 
-    @cached_property
+    @property
     def options(self) -> RoleOptions:
         return RoleOptions(self.given)
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """All that chooses among the collected tests. Its files are read once, by the client."""
 
     listed: tuple[Rule, ...] | None = None
@@ -49,11 +46,10 @@ class Selection:
     only: tuple[str, ...] = ()
     splits: int = 0
     group: int = 0
-    durations: dict[str, float] = field(default_factory=dict)
+    durations: Mapping[str, float] = {}
 
 
-@dataclass(frozen=True)
-class Spec:
+class Spec(NamedTuple):
     """Private: it holds the token and the --env values."""
 
     given: dict[str, Raw]
@@ -62,13 +58,12 @@ class Spec:
     selection: Selection
     token: str
 
-    @cached_property
+    @property
     def options(self) -> RunOptions:
         return RunOptions(self.given)
 
 
-@dataclass(frozen=True)
-class RunInfo:
+class RunInfo(NamedTuple):
     """Public: with the journals, all that a report needs."""
 
     format: int
@@ -81,14 +76,13 @@ class RunInfo:
     judged_role: str = "tests"
     retries: int = 0
     min_passed: int = 0
-    limits: dict[str, str] = field(default_factory=dict)  # Those that differ from their defaults.
+    limits: Mapping[str, str] = {}  # Those that differ from their defaults.
     rerun: tuple[str, ...] = ()  # The flags that repeat this run.
     splits: int = 0
     group: int = 0
 
 
-@dataclass(frozen=True)
-class JobRef:
+class JobRef(NamedTuple):
     id: str
     cluster: str = ""
     host: str = ""  # With no batch job, `id` is the supervisor's process on this host,

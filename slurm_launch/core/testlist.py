@@ -4,7 +4,7 @@ import ast
 import re
 import shlex
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.core.clock import LONGEST
 from slurm_launch.core.outcome import UsageError
@@ -20,8 +20,7 @@ _ID = re.compile(
 _DIRECTIVE = re.compile(rf"""({_WORDS})\b\s*|-m\s+("[^"]*"|'[^']*'|\w+)""")
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     origin: str  # file:line
     target: str  # A test, a class, a file or a directory.
     marks: str = ""
@@ -91,20 +90,20 @@ def _parse_line(line: str, origin: str) -> Rule:
             raise ValueError(f"unexpected {rest!r}; expected TIMEOUT, ISOLATION, -m, SKIP, XFAIL or UNSTABLE")
         word, rest = directive[1], rest[directive.end() :]
         if not word:
-            rule = replace(rule, marks=shlex.split(directive[2])[0])
+            rule = rule._replace(marks=shlex.split(directive[2])[0])
             marks_match(rule.marks, ())
         elif word == "ISOLATION":
-            rule = replace(rule, isolate=True)
+            rule = rule._replace(isolate=True)
         elif word == "TIMEOUT":
             minutes = re.match(r"\(\s*(\d+\.?\d*)\s*\)", rest)
             if not minutes or not 0 < float(minutes[1]) * 60 <= LONGEST:
                 raise ValueError("TIMEOUT needs minutes above zero, as in TIMEOUT (90)")
-            rule, rest = replace(rule, timeout=float(minutes[1]) * 60), rest[minutes.end() :]
+            rule, rest = rule._replace(timeout=float(minutes[1]) * 60), rest[minutes.end() :]
         elif rule.waive:
             raise ValueError(f"both {rule.waive} and {word}; choose one")
         else:
             reason, rest = _split_reason(rest)
-            rule = replace(rule, waive=word, reason=reason)
+            rule = rule._replace(waive=word, reason=reason)
     return rule
 
 

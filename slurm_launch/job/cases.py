@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.core.options import limit
 from slurm_launch.core.outcome import UsageError
@@ -14,8 +14,7 @@ from slurm_launch.job.messages import Item
 from slurm_launch.job.shards import shard
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """One run of one test."""
 
     id: str
@@ -121,8 +120,7 @@ def _cases(item: Item, key: str, rules: Sequence[Rule], world: int) -> list[Case
         skip=(waive.reason or "waived") if waive and waive.waive == "SKIP" else item.skip,
     )
     return [
-        replace(
-            case,
+        case._replace(
             id=f"{key}[ranks={size}]" if len(sizes) > 1 else key,
             ranks=0 if size == world else size,
             skip=case.skip or (f"needs {size} ranks, and the run has {world}" if size > world else ""),

@@ -5,7 +5,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from slurm_launch.core.events import Event, NodePhase, StepBegan
-from slurm_launch.job import messages
 from slurm_launch.job.hub import Hub, Peer
 from slurm_launch.job.messages import Hello, Message, Note, Refused, Remains, Signalled, Swept
 
@@ -70,7 +69,7 @@ class Crew:
         if self.peers.get(rank) is not peer:
             return
         match message:
-            case messages.LOST:
+            case Note("Lost"):
                 self.lost.add(rank)
             case Note("Pong") | Hello():
                 return

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.events import Finding, Judged, Status
@@ -43,8 +43,7 @@ class Cause(Enum):
     HALTED = auto()  # The attempt is ending for a reason of its own.
 
 
-@dataclass(frozen=True)
-class Incident:
+class Incident(NamedTuple):
     cause: Cause
     stage: Stage
     rank: int | None = None

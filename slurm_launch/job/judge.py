@@ -3,7 +3,6 @@
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from slurm_launch.core.events import Concluded, Event, Finding, Notice, Problem
 from slurm_launch.core.files import listing, tail
@@ -127,13 +126,13 @@ class Judge:
         inquest = Inquest(incident, self._dump(crew), crew.hosts, self._testers(crew))
         trial = incident.trial
         if trial and conclusion.outcome is Outcome.TIME_LIMIT:
-            plan.judge(replace(trial.case, waive=None), inquest.verdict(trial, crew.step))
-            return Halt(replace(conclusion, reason=f"{conclusion.reason} in {trial.case.id}"))
+            plan.judge(trial.case._replace(waive=None), inquest.verdict(trial, crew.step))
+            return Halt(conclusion._replace(reason=f"{conclusion.reason} in {trial.case.id}"))
         if trial and trial.failed:
             plan.judge(trial.case, trial.verdict(crew.step))
         during = f"during {trial.case.id}" if trial else incident.stage.value
         stacks = inquest.findings() if conclusion.outcome is not Outcome.FAILED else ()
-        return Halt(replace(conclusion, reason=f"{conclusion.reason}, {during}", findings=conclusion.findings + stacks))
+        return Halt(conclusion._replace(reason=f"{conclusion.reason}, {during}", findings=conclusion.findings + stacks))
 
     def _dump(self, crew: Crew) -> dict[int, Remains]:
         crew.tell_all(order("Dump"))

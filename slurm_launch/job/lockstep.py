@@ -1,13 +1,12 @@
 """One step of pytest ranks, as a function of their messages and a clock."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from slurm_launch.core.events import Event, Running
 from slurm_launch.core.names import name_ranks, plural, to_spans
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
-from slurm_launch.job import messages
 from slurm_launch.job.cases import Case
 from slurm_launch.job.collection import Collection
 from slurm_launch.job.incident import Cause, Incident, Stage
@@ -18,6 +17,7 @@ from slurm_launch.job.messages import (
     Interrupted,
     Items,
     Message,
+    Note,
     Remains,
     Trouble,
     Uncollectable,
@@ -31,8 +31,7 @@ MIN_SESSION_TIMEOUT = 20.0
 _GO, _STOP, _LIST = order("Go"), order("Stop"), order("List")
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(NamedTuple):
     step: str
     hosts: tuple[str, ...]
     testers: int  # The first so many ranks run pytest. Any others are workers.
@@ -118,13 +117,13 @@ class Lockstep:
                 self._on_report(rank, message)
             case Remains(code=int(code)):
                 self._on_exited(rank, code)
-            case messages.LOST:
+            case Note("Lost"):
                 self.ending = self.incident(Cause.LOST, rank)
             case _ if rank not in self._testers:
                 pass
-            case messages.OPENED:
+            case Note("Opened"):
                 self._on_opened(rank)
-            case messages.CALLED if self._testing and self._progress[rank] < len(self._cases):
+            case Note("Called") if self._testing and self._progress[rank] < len(self._cases):
                 self._trial(self._progress[rank]).called.add(rank)
             case Uncollectable():
                 self._collection.add_error(rank, message)
@@ -254,7 +253,7 @@ class Lockstep:
 
     def _leave_test(self, trial: Trial) -> None:
         # After a test with no trouble, the ranks need not wait while its verdict is worked out.
-        untroubled = not any(done.status.red for done in trial.done.values()) and not trial.troubles
+        untroubled = trial.plainly_passed
         if untroubled and self._terms.lockstep:
             self._send(self._testers, _GO)
         self._plan.judge(trial.case, trial.verdict(self._terms.step))

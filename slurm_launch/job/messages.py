@@ -1,16 +1,14 @@
 """What the supervisor hears from the nodes. Senders write these as plain JSON, to import less."""
 
 import json
-from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from slurm_launch.core.codec import decode
 from slurm_launch.core.events import Status
 from slurm_launch.core.outcome import Outcome
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(NamedTuple):
     token: str
     step: str
     node: str
@@ -19,28 +17,24 @@ class Hello:
     root: str = ""  # A steward's node directory.
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     """A message that is only its name: Pong, Installed, Released, Opened, Called, Drained, Present or Lost."""
 
     type: str
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(NamedTuple):
     """The command was not started."""
 
     outcome: Outcome
     text: str
 
 
-@dataclass(frozen=True)
-class Signalled:
+class Signalled(NamedTuple):
     signal: str
 
 
-@dataclass(frozen=True)
-class Remains:
+class Remains(NamedTuple):
     """From a rank that has exited or was asked for its stack, or from its steward if it was lost."""
 
     stack: str = ""
@@ -49,13 +43,11 @@ class Remains:
     rank: int | None = None  # Set by a steward.
 
 
-@dataclass(frozen=True)
-class Swept:
+class Swept(NamedTuple):
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """pytest's options that the supervisor takes over."""
 
     maxfail: int = 0
@@ -69,21 +61,18 @@ class Settings:
     coverage: str = ""
 
 
-@dataclass(frozen=True)
-class Uncollectable:
+class Uncollectable(NamedTuple):
     name: str
     text: str
 
 
-@dataclass(frozen=True)
-class Collected:
+class Collected(NamedTuple):
     digest: str
     world: int  # 0 if MPI is not initialised.
     settings: Settings
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     id: str
     label: str = ""  # str(item), by which pytest-split breaks ties.
     marks: tuple[str, ...] = ()
@@ -91,14 +80,12 @@ class Item:
     skip: str = ""  # Set for a module that skipped itself. It is no test, but is reported as one.
 
 
-@dataclass(frozen=True)
-class Items:
+class Items(NamedTuple):
     items: tuple[Item, ...]
     last: bool
 
 
-@dataclass(frozen=True)
-class Trouble:
+class Trouble(NamedTuple):
     """A phase of a test failed or skipped, so this rank may have left its peers behind."""
 
     position: int
@@ -110,8 +97,7 @@ class Trouble:
     output: str = ""
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
     position: int
     status: Status
     duration: float = 0.0
@@ -120,13 +106,11 @@ class Done:
     properties: tuple[tuple[str, ...], ...] = ()
 
 
-@dataclass(frozen=True)
-class Interrupted:
+class Interrupted(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Finished:
+class Finished(NamedTuple):
     status: int
 
 
@@ -146,8 +130,6 @@ Message = (
     | Finished
 )
 LOST = Note("Lost")  # Made up by the hub, for a connection that has closed or fallen silent.
-OPENED = Note("Opened")
-CALLED = Note("Called")
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slurm_launch.core.events import Event, Judged, Notice, Planned, Status
 from slurm_launch.core.outcome import UsageError
@@ -13,8 +13,7 @@ from slurm_launch.job.messages import Item, Settings
 MAX_TESTS = 500_000
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Tests that can share a step."""
 
     ranks: int = 0
@@ -82,7 +81,7 @@ class Plan:
             raise UsageError("both slurm-launch and pytest-split are told to split the tests; choose one")
         suffix = f" (session {len(self._sessions) + 1})"
         cases = [
-            replace(case, id=case.id + suffix) if case.id in self._ids else case
+            case._replace(id=case.id + suffix) if case.id in self._ids else case
             for case in self._chooser.choose(items, world)
         ]
         modules = {item.id for item in items if item.skip}
@@ -127,13 +126,13 @@ class Plan:
             return
         self._done.add(case.id)
         if case.node_id != case.id:
-            judged = replace(judged, node_id=case.node_id)
+            judged = judged._replace(node_id=case.node_id)
         if rule := case.waive:
             status = Status.XFAILED if judged.status.red else judged.status
             if rule.waive == "XFAIL" and status is Status.PASSED:
                 status = Status.XPASSED
             reason = f" ({rule.reason})" if rule.reason else ""
-            judged = replace(judged, status=status, waive=f"{rule.waive}{reason}, from {rule.origin}")
+            judged = judged._replace(status=status, waive=f"{rule.waive}{reason}, from {rule.origin}")
         self.failures += judged.status.red
         self._record(judged)
 

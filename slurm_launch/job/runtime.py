@@ -19,6 +19,8 @@ from slurm_launch.report.ledger import Ledger
 
 T = TypeVar("T")
 TICK = 0.1
+# Small tests end a thousand times a second, and a write between each two would hold up the ranks.
+_FLUSH_DELAY = 0.02
 
 
 class Halt(Exception):
@@ -53,6 +55,7 @@ class Runtime:
         self.journal = JournalWriter(attempt.journal(restart))
         self.disk_error: OSError | None = None
         self._next_alive = Deadline(spec.options.heartbeat_timeout)
+        self._flush_due: Deadline | None = None
         self._start = ledger.open_start(attempt.number, restart)
         signal.set_wakeup_fd(self.hub.waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -64,9 +67,11 @@ class Runtime:
 
     def record(self, event: Event) -> None:
         self.ledger.add(self._start, self.journal.add(event))
+        self._flush_due = self._flush_due or Deadline(_FLUSH_DELAY)
 
     def flush(self, durably: bool = False) -> None:
         """Never raises, so that teardown goes on. The watchdog ends the attempt."""
+        self._flush_due = None
         try:
             self.journal.flush(durably)
         except OSError as error:
@@ -76,8 +81,10 @@ class Runtime:
         if self._next_alive.passed:
             self._next_alive = Deadline(self.spec.options.heartbeat_timeout)
             self.record(Alive())
-        self.flush()
-        for peer, message in self.hub.poll(max(0.0, min(timeout, TICK))):
+        if self._flush_due and self._flush_due.passed:
+            self.flush()
+        longest = self._flush_due.left if self._flush_due else TICK
+        for peer, message in self.hub.poll(max(0.0, min(timeout, longest))):
             if peer.hello and (crew := self.crews.get(peer.hello.step)):
                 crew.hear(peer, peer.hello, message)
             else:

@@ -1,7 +1,5 @@
 """The roles that are not judged: start them in order, watch them, and stop them in reverse."""
 
-from dataclasses import dataclass
-
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline, format_duration
 from slurm_launch.core.events import Concluded, Finding, Notice
@@ -19,16 +17,16 @@ from slurm_launch.job.watchdog import Watchdog
 _HURRIED_STOP = 2.0
 
 
-@dataclass
 class _Service:
-    role: Role
-    crew: Crew
-    probe: Probe | None
-    deadline: Deadline | None = None  # Set at release: the install has limits of its own.
-    answer: Background[str] | None = None
-    pause: Deadline | None = None
-    why_not: str = "no answer"
-    ready: bool = False
+    def __init__(self, role: Role, crew: Crew, probe: Probe | None) -> None:
+        self.role = role
+        self.crew = crew
+        self.probe = probe
+        self.deadline: Deadline | None = None  # Set at release: the install has limits of its own.
+        self.answer: Background[str] | None = None
+        self.pause = Deadline(0)
+        self.why_not = "no answer"
+        self.ready = False
 
 
 class Services:
@@ -78,7 +76,7 @@ class Services:
             if service.answer and service.answer.done:
                 service.why_not, service.answer = service.answer.result(), None
                 service.pause = Deadline(min(1.0, max(TICK / 2, service.deadline.elapsed / 50)))
-            elif not service.answer and (not service.pause or service.pause.passed):
+            elif not service.answer and service.pause.passed:
                 service.answer = self._runtime.in_background(service.probe)
             if service.why_not and service.deadline.passed:
                 self._watchdog.clear_the_cluster(suspicious=False)

@@ -84,7 +84,7 @@ class Steps:
         options = role.options
         # The ranks bound their own waits. This limit is for a step that has no rank left to do so.
         limit = max(options.barrier_timeout, _MIN_START_TIMEOUT)
-        while not self._see_up(crew, limit, options.install_budget + 2 * options.install_timeout):
+        while not self._see_up(crew, limit, options.setup_budget):
             crew = self._launch(role, hosts, pytest)
         return crew
 
@@ -117,7 +117,7 @@ class Steps:
             artifacts_dir=str(run.artifacts),
             orphan_marker=str(runtime.attempt.orphan_marker),
         )
-        write_atomically(run.step_file(step), encode(spec._asdict()), 0o600)
+        write_atomically(run.step_file(step), encode(spec), 0o600)
         program = "_steward" if role.name == STEWARDS else "_wrapper" if options.wrapper else "_rank"
         # bash keeps exported functions, such as `module`, which dash drops. An image may have only sh.
         shell = "/bin/sh" if options.container_image else "/bin/bash"

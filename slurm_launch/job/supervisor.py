@@ -11,7 +11,7 @@ from slurm_launch.backends.srun import SlurmAllocation
 from slurm_launch.core import processes
 from slurm_launch.core.clock import wait_until
 from slurm_launch.core.events import Began, Closed, Concluded, Finding, Notice
-from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
+from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.rundir import AttemptDir
 from slurm_launch.job.judge import Judge
 from slurm_launch.job.runtime import Halt, Runtime
@@ -69,7 +69,7 @@ class Supervisor:
         runtime.flush()
         self._see_launchers_out()
         if runtime.disk_error:
-            print(f"slurm-launch: {disk_error(runtime.disk_error)}", file=sys.stderr)
+            print(f"slurm-launch: {as_launch_error(runtime.disk_error)}", file=sys.stderr)
             return Outcome.INFRASTRUCTURE
         return decide(runtime.ledger).outcome
 
@@ -85,7 +85,7 @@ class Supervisor:
         except Halt as halt:
             return halt.conclusion
         except (LaunchError, OSError) as caught:
-            error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+            error = as_launch_error(caught)
             reason, _, details = str(error).partition("\n")
             return Concluded(error.outcome, reason, (Finding("details", details),) if details.strip() else ())
         except Exception as error:

@@ -56,6 +56,10 @@ class Trial:
         return len(self.done) == self._testers
 
     @property
+    def plainly_passed(self) -> bool:
+        return not self.troubles and {done.status for done in self.done.values()} == {Status.PASSED}
+
+    @property
     def failed(self) -> bool:
         return any(trouble.status.red for _, trouble in self.troubles)
 
@@ -112,6 +116,12 @@ class Trial:
 
     def verdict(self, step: str) -> Judged:
         """For a trial that is complete, or that has failed whatever else happens."""
+        reports = [self.done[rank] for rank in sorted(self.done)]
+        duration = round(max((done.duration for done in reports), default=0.0), 6)
+        properties = reports[0].properties if reports else ()
+        if self.plainly_passed:
+            ranks = {"passed": to_spans(self.done)}
+            return Judged(self.case.id, Status.PASSED, duration, step, ranks=ranks, properties=properties)
         statuses = self.statuses()
         present = set(statuses.values())
         status = (
@@ -119,7 +129,6 @@ class Trial:
             if self.failed and Status.ERROR not in present
             else next(filter(present.__contains__, _WORST_FIRST))
         )
-        reports = [self.done[rank] for rank in sorted(self.done)]
         summary = next((done.reason for done in reports if done.status is status), "")
         if self.failed:
             summary = self.headline()
@@ -131,12 +140,12 @@ class Trial:
         return Judged(
             self.case.id,
             status,
-            round(max((done.duration for done in reports), default=0.0), 6),
+            duration,
             step,
             summary,
             tuple(self.findings()) if status.red else (),
             spans_by_state({rank: status.value for rank, status in statuses.items()}),
-            properties=reports[0].properties if reports else (),
+            properties=properties,
         )
 
 

@@ -1,13 +1,11 @@
 """Watches for what the cluster does to a job, so that no test is blamed for it."""
 
-from dataclasses import replace
-
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline
 from slurm_launch.core.events import CANCELLED, Concluded, Queued
 from slurm_launch.core.names import name_some
-from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
+from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.job.crew import Crew
 from slurm_launch.job.messages import Remains, order
 from slurm_launch.job.runtime import Halt, Runtime
@@ -36,7 +34,7 @@ class Watchdog:
     def check(self) -> None:
         runtime = self._runtime
         if runtime.disk_error:
-            raise disk_error(runtime.disk_error)
+            raise as_launch_error(runtime.disk_error)
         if self._next_cancel_check.passed:
             self._next_cancel_check = Deadline(_CANCEL_INTERVAL)
             self._check_cancelled()
@@ -117,7 +115,7 @@ class Watchdog:
             return status
         # The latest step first: its ranks say more than a steward does.
         first = next(filter(None, (crew.signalled for crew in reversed(runtime.crews.values()))), "")
-        raise Halt(replace(ending, reason=f"{ending.reason}; {first}") if first and status.preempted else ending)
+        raise Halt(ending._replace(reason=f"{ending.reason}; {first}") if first and status.preempted else ending)
 
     def _roll_call(self, lost_logs: dict[int, str]) -> tuple[dict[int, Remains], list[str]]:
         runtime, stewards = self._runtime, self.stewards

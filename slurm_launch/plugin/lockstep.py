@@ -274,10 +274,9 @@ class RankPlugin:
         if self.channel.receive(wait=self._lockstep)["type"] == "Stop":
             item.session.shouldfail = "slurm-launch ends this step"
 
-    @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_setup(self) -> Wrapper:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
         self._share_capture()
-        yield
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -90,8 +90,8 @@ class Barrier:
                     say(f"waiting for {format_duration(int(waited))}: {self._describe(missing)}")
                     next_report += min(next_report, 60)
             # Fast at first, for a quick release, but never more than 10,000 listings a second in all.
-            fastest = 0.01 if watching else max(0.01, self._identity.size / 10000)
-            yield max(fastest, min(waited / 100, 0.5))
+            pause = min(0.001 + waited / 10, max(0.01, waited / 100), 0.5)
+            yield pause if watching else max(pause, self._identity.size / 10000)
 
     def _decide(self, missing: dict[tuple[str, str], list[int]], timeout: float, watching: bool) -> Decision:
         if watching and not missing:

@@ -4,12 +4,13 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from typing import NoReturn
 
 from slurm_launch.core.environment import outside_job
 from slurm_launch.core.nodedir import NodeDir, user_root
 from slurm_launch.core.options import EntryOptions
-from slurm_launch.core.outcome import LaunchError, Outcome, disk_error
+from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.processes import die_with_parent
 from slurm_launch.core.step import StepSpec
 from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
@@ -31,7 +32,7 @@ def start_rank(step: StepSpec, identity: Identity, inbox: str, log: int) -> NoRe
         try:
             _enter(step, identity, inbox, parent)
         except (LaunchError, OSError) as caught:
-            error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+            error = as_launch_error(caught)
             parent.sendall(line("Refused", outcome=error.outcome.name, text=str(error)))
             say(str(error))
     except Exception:
@@ -50,9 +51,8 @@ def _enter(step: StepSpec, identity: Identity, inbox: str, parent: socket.socket
     site = Site(identity.node, node_dir, step.scope, f"{step.scope}-{step.name}", install_log, image)
     working = bool(step.workers) and identity.rank > 0
     command = step.workers if working else step.command
-    # --source and --prepare each have the limit of one install try.
-    allowance = options.install_budget + 2 * options.install_timeout
-    entry = Entry(options, identity, site, step.barrier, command, allowance, lambda: parent.sendall(line("Installed")))
+    installed = partial(parent.sendall, line("Installed"))
+    entry = Entry(options, identity, site, step.barrier, command, options.setup_budget, installed)
     env = Entrypoint(entry).arrive()
     if step.scrub and not working:
         # All of Slurm's: an MPI that sees a job around it tries to join that job's step.

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from slurm_launch.core.environment import outside_step
 from slurm_launch.core.options import EntryOptions
-from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, disk_error
+from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, as_launch_error
 from slurm_launch.core.processes import restore_signals
 from slurm_launch.rank.barrier import Aborted, Barrier
 from slurm_launch.rank.identity import Identity
@@ -47,7 +47,7 @@ class Entrypoint:
                 self._check()
                 return self._meet(self._get_ready())
             except OSError as error:
-                raise InstallError(f"{self._where}: {disk_error(error)}") from None
+                raise InstallError(f"{self._where}: {as_launch_error(error)}") from None
         except Aborted:
             raise
         except LaunchError as error:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from slurm_launch.core.clock import wait_until
 from slurm_launch.core.nodedir import NodeDir, remove_if_unused, user_root
 from slurm_launch.core.options import EntryOptions
-from slurm_launch.core.outcome import LaunchError, disk_error
+from slurm_launch.core.outcome import LaunchError, as_launch_error
 from slurm_launch.core.step import StepSpec
 from slurm_launch.rank.identity import identify
 from slurm_launch.rank.remains import Remains
@@ -35,7 +35,7 @@ class Steward:
         try:
             self._held = node_dir.hold(self._entry)
         except (LaunchError, OSError) as caught:
-            error = caught if isinstance(caught, LaunchError) else disk_error(caught)
+            error = as_launch_error(caught)
             text = f"the node directory on {self._node} is unusable: {error}"
             self._uplink.send(line("Refused", outcome=error.outcome.name, text=text))
         else:

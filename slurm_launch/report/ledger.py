@@ -1,7 +1,5 @@
 """All that a run's journals say, folded into one place."""
 
-from dataclasses import dataclass, field
-
 from slurm_launch.core.events import (
     Began,
     Closed,
@@ -20,21 +18,21 @@ from slurm_launch.core.rundir import RunDir
 from slurm_launch.core.spec import RunInfo
 
 
-@dataclass
 class Start:
     """One start of one attempt's supervisor. Only a requeue gives an attempt a second."""
 
-    attempt: int
-    restart: int
-    job_id: str = ""
-    nodes: tuple[str, ...] = ()
-    queued: float | None = None
-    seconds: float = 0.0
-    running: str = ""
-    conclusion: Concluded | None = None
-    closed: Closed | None = None
-    ended: bool = False  # A client has seen its job end, or has ended it.
-    timeline: list[Entry] = field(default_factory=list)  # Its StepBegan and NodePhase events.
+    def __init__(self, attempt: int, restart: int) -> None:
+        self.attempt = attempt
+        self.restart = restart
+        self.job_id = ""
+        self.nodes: tuple[str, ...] = ()
+        self.queued: float | None = None
+        self.seconds = 0.0
+        self.running = ""
+        self.conclusion: Concluded | None = None
+        self.closed: Closed | None = None
+        self.ended = False  # A client has seen its job end, or has ended it.
+        self.timeline: list[Entry] = []  # Its StepBegan and NodePhase events.
 
 
 class Ledger:

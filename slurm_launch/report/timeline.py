@@ -1,7 +1,7 @@
 """Where each node's time went."""
 
 from collections import Counter
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.events import NodePhase, StepBegan
@@ -20,8 +20,7 @@ COLOURS = {
 _LEFT, _WIDTH, _QUEUE_WIDTH, _ROW = 150, 1060, 130, 20
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     role: str
     node: str
     activity: str

@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from slurm_launch.core.events import Concluded, Judged, Problem, Status
 from slurm_launch.core.names import name_some, plural, to_spans
@@ -26,8 +26,7 @@ _PRECEDENCE = (
 )
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     judged: Judged
     ledger: Ledger
 
@@ -43,8 +42,7 @@ class Result:
         return shlex.join(["slurm-launch", "run", *info.rerun, only, "--", *info.command])
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     results: tuple[Result, ...]
     problems: tuple[Problem, ...]
     warnings: tuple[str, ...]

@@ -50,7 +50,7 @@ def pytest_rank(suite, rank, orders):
     if end == "silent":
         yield m.Remains(code=0)
         return
-    yield m.OPENED
+    yield m.Note("Opened")
     if end == "hang-at-start":
         return
     ids = [f"t{test}" for test in range(suite.tests)] + [f"only{rank}"] * (end == "other-tests")
@@ -67,7 +67,7 @@ def pytest_rank(suite, rank, orders):
             "crash": m.Remains(code=-11),
             "exit-0": m.Remains(code=0),
             "lost": m.LOST,
-            "restart-pytest": m.OPENED,
+            "restart-pytest": m.Note("Opened"),
         }.get(deed):
             yield last
         if last or "hang" in deed:

@@ -21,7 +21,9 @@ from tests.report.samples import WHOLE, new_ledger, opening
 
 TESTS = ("a", "b", "c")
 verdicts = st.builds(
-    Judged, st.sampled_from(TESTS), st.sampled_from([status for status in Status if status is not Status.NOT_RUN])
+    lambda test, status: Judged(test, status),
+    st.sampled_from(TESTS),
+    st.sampled_from([status for status in Status if status is not Status.NOT_RUN]),
 )
 conclusions = st.sampled_from(
     [[], [WHOLE], [WHOLE], [Concluded(Outcome.INFRASTRUCTURE, "x")], [Concluded(Outcome.CANCELLED, "x")]]

@@ -1,9 +1,9 @@
 """Make a run directory that holds all that the nodes need, but for Python."""
 
 import importlib.util
+import io
 import marshal
 import os
-import pkgutil
 import shlex
 import sys
 import zipfile
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from slurm_launch.client.request import Request
 from slurm_launch.core.codec import encode
-from slurm_launch.core.files import listing, write_atomically
+from slurm_launch.core.files import listing, read_listed, write_atomically
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.rundir import DEFAULT_PARENT
 
@@ -35,7 +35,8 @@ echo "slurm-launch: there is no $python on $(uname -n); name a Python 3.11 or ne
 exit 4
 """
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
-_PLUGINS = {"lockstep.py": "_slurm_launch_plugin.py", "combine.py": "_slurm_launch_combine.py"}
+# pytest compiles a plugin anew on every rank, so the one that it loads only imports the real one.
+_PLUGIN = b"from _slurm_launch_lockstep import pytest_load_initial_conftests\n"
 
 
 def launch_script(chosen: str | None, ours: str) -> bytes:
@@ -52,29 +53,48 @@ def stage(request: Request) -> None:
     write_atomically(run.info_file, encode(request.info))
     if run.path.parent.name == DEFAULT_PARENT and not (ignore := run.path.parent / ".gitignore").exists():
         write_atomically(ignore, b"*\n")
-    for directory in (run.logs, run.plugins, run.attempt(1).path):
+    for directory in (run.logs, run.attempt(1).path):
         directory.mkdir(parents=True)
     if request.inline_config:
         write_atomically(run.inline_config, request.inline_config.encode(), 0o600)
-    for source, name in _PLUGINS.items():
-        write_atomically(run.plugins / name, pkgutil.get_data("slurm_launch.plugin", source) or b"")
+    _stage_plugins(run.plugins)
     write_atomically(run.launch_script, launch_script(spec.options.python, sys.executable))
     installs = any(role.options.install or role.options.requirements for role in (spec.judged, *spec.services))
-    _write_zipapp(run.launcher, ["slurm_launch", *(("filelock", "tenacity") if installs else ())])
+    write_atomically(run.launcher, _zipapp(["slurm_launch", *(("filelock", "tenacity") if installs else ())]))
     write_atomically(run.spec_file, encode(spec), 0o600)
 
 
-def _write_zipapp(target: Path, packages: list[str]) -> None:
-    with zipfile.ZipFile(target, "w") as zipapp:
-        zipapp.writestr("__main__.py", _MAIN)
+def _home(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    if not (spec and spec.origin):
+        raise UsageError(f"{package} is not installed beside slurm-launch; install it with pip")
+    return os.path.dirname(spec.origin)
+
+
+def _bytecode(source: str) -> bytes:
+    """From the installation's own cache. A node with another Python ignores it, and compiles."""
+    return _UNCHECKED_PYC + marshal.dumps(SourceFileLoader("", source).get_code(""))
+
+
+def _stage_plugins(directory: Path) -> None:
+    (directory / "__pycache__").mkdir(parents=True)
+    write_atomically(directory / "_slurm_launch_plugin.py", _PLUGIN)
+    for name in ("lockstep", "combine"):
+        source, staged = f"{_home('slurm_launch')}/plugin/{name}.py", f"_slurm_launch_{name}"
+        write_atomically(directory / f"{staged}.py", read_listed(source))
+        write_atomically(directory / f"__pycache__/{staged}.{sys.implementation.cache_tag}.pyc", _bytecode(source))
+
+
+def _zipapp(packages: list[str]) -> bytes:
+    """Made in memory: a zip's writer seeks back for each member, which a shared filesystem makes slow."""
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as zipapp:
+        zipapp.writestr(zipfile.ZipInfo("__main__.py"), _MAIN)
         for package in packages:
-            spec = importlib.util.find_spec(package)
-            if not (spec and spec.origin):
-                raise UsageError(f"{package} is not installed beside slurm-launch; install it with pip")
-            root = Path(spec.origin).parent
-            for path in sorted(root.rglob("*.py")):
-                name = f"{package}/{path.relative_to(root)}"
-                zipapp.writestr(name, path.read_bytes())
-                # Nothing can cache bytecode inside a zip. Another Python ignores this, and compiles.
-                code = SourceFileLoader(package, str(path)).get_code(package)
-                zipapp.writestr(name + "c", _UNCHECKED_PYC + marshal.dumps(code))
+            root = _home(package)
+            for directory, _, files in os.walk(root):
+                for source in (f"{directory}/{file}" for file in files if file.endswith(".py")):
+                    name = package + source.removeprefix(root)
+                    zipapp.writestr(zipfile.ZipInfo(name), read_listed(source))
+                    zipapp.writestr(zipfile.ZipInfo(name + "c"), _bytecode(source))
+    return archive.getvalue()

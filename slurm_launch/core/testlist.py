@@ -1,6 +1,5 @@
 """The grammar of test lists and waives."""
 
-import ast
 import re
 import shlex
 from collections.abc import Collection, Iterator
@@ -42,6 +41,8 @@ def targets_of(node_id: str) -> Iterator[str]:
 
 
 def marks_match(expression: str, marks: Collection[str]) -> bool:
+    import ast
+
     def evaluate(node: ast.expr) -> bool:
         match node:
             case ast.Name(id=name):

@@ -14,7 +14,7 @@ from slurm_launch.job.messages import Remains
 from slurm_launch.job.trial import Trial, alike, findings_of, group, spans_by_state
 
 _PYTEST_USAGE = 4
-_MACHINERY = re.compile(r'/(_pytest|pluggy)/|_slurm_launch_plugin|<frozen |/pytest/__main__|/bin/pytest"')
+_MACHINERY = re.compile(r'/(_pytest|pluggy)/|/_slurm_launch_|<frozen |/pytest/__main__|/bin/pytest"')
 _LAST_WORDS = re.compile(r"MPI_ABORT|MPI_Abort|MPI_ERRORS_ARE_FATAL|Fatal Python error")
 _NO_PLUGIN = (
     "pytest reports through a plugin that PYTEST_PLUGINS and PYTHONPATH bring in. It cannot load under "

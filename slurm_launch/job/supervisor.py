@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from contextlib import suppress
 
 from slurm_launch.backends.base import Allocation
@@ -89,6 +88,8 @@ class Supervisor:
             reason, _, details = str(error).partition("\n")
             return Concluded(error.outcome, reason, (Finding("details", details),) if details.strip() else ())
         except Exception as error:
+            import traceback
+
             finding = Finding("this is a bug in slurm-launch", traceback.format_exc())
             return Concluded(Outcome.INTERNAL_ERROR, f"internal error: {error!r}", (finding,))
         return Concluded(Outcome.PASSED, "it ran to its end")

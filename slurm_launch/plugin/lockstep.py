@@ -1,4 +1,4 @@
-"""Tells the supervisor what this rank's pytest does, and does as it says. PYTEST_DONT_REWRITE
+"""Tells the supervisor what this rank's pytest does, and does as it says.
 
 This file is staged alone. It needs Python 3.9 and pytest 7.
 """
@@ -217,15 +217,15 @@ class RankPlugin:
         elif report.skipped:
             self._skipped_modules.append({"id": report.nodeid, "skip": _skip_reason(report) or "skipped"})
 
+    def _id_of(self, item: pytest.Item) -> str:
+        return _short_id(self._ids.get(item, item.nodeid))
+
     def _describe(self, item: pytest.Item) -> dict[str, Any]:
-        described: dict[str, Any] = {
-            "id": _short_id(self._ids.get(item, item.nodeid)),
-            "label": _short_id(str(item)),
-        }
-        if marks := sorted({mark.name for mark in item.iter_markers()}):
-            described["marks"] = marks
+        described: dict[str, Any] = {"id": self._id_of(item), "label": _short_id(str(item))}
+        if marks := list(item.iter_markers()):
+            described["marks"] = sorted({mark.name for mark in marks})
         launch: dict[str, Any] = {}
-        for mark in reversed(list(item.iter_markers("launch"))):
+        for mark in (mark for mark in reversed(marks) if mark.name == "launch"):
             launch.update(mark.kwargs, **({"a positional argument": None} if mark.args else {}))
         if launch:
             described["launch"] = dumps(launch, default=lambda v: list(v) if isinstance(v, range) else repr(v))
@@ -233,12 +233,12 @@ class RankPlugin:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Wrapper:
-        items = [self._describe(item) for item in session.items] + self._skipped_modules
-        digest = hashlib.sha256("\0".join(item["id"] for item in items).encode(errors="replace")).hexdigest()
+        ids = [*map(self._id_of, session.items), *(module["id"] for module in self._skipped_modules)]
+        digest = hashlib.sha256("\0".join(ids).encode(errors="replace")).hexdigest()
         self.channel.send("Collected", digest=digest, world=_world_size(), settings=self._settings)
         while (order := self.channel.receive())["type"] != "Assign":
             if order["type"] == "List":
-                self._send_items(items)
+                self._send_items([*map(self._describe, session.items), *self._skipped_modules])
         session.items[:] = [session.items[position] for position in _numbers(order["positions"])]
         self._waived = set(_numbers(order["waived"]))
         self._lockstep, self._planned = order["lockstep"], True
@@ -364,7 +364,7 @@ def _leave_environment(config: pytest.Config) -> None:
     """So that a pytest which a test starts is an ordinary one. The next session here gets it back."""
     before = {name: os.environ.pop(name, "") for name in (_INBOX, "PYTEST_PLUGINS", "PYTHONPATH")}
     for name, separator, ours in (
-        ("PYTEST_PLUGINS", ",", __name__),
+        ("PYTEST_PLUGINS", ",", "_slurm_launch_plugin"),
         ("PYTHONPATH", os.pathsep, os.path.dirname(__file__)),
     ):
         if rest := separator.join(part for part in before[name].split(separator) if part != ours):

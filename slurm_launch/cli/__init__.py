@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -48,14 +48,32 @@ _USAGE = """usage: slurm-launch COMMAND [OPTIONS]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code. Call it from the main thread."""
-    name, *words = (sys.argv[1:] if argv is None else argv) or [""]
+    return _dispatch(sys.argv[1:] if argv is None else argv, _COMMANDS)
+
+
+def program() -> NoReturn:
+    """`main` for a process that is ours alone, and so may fork, and skip work that every rank would pay for."""
+    gc.set_threshold(50000)
+    leave(_dispatch(sys.argv[1:], _COMMANDS | {"run": "run.run_forking"}))
+
+
+def leave(code: int) -> NoReturn:
+    """Exit with no teardown of the interpreter."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(BrokenPipeError):
+            stream.flush()
+    os._exit(code)
+
+
+def _dispatch(argv: Sequence[str], commands: Mapping[str, str]) -> int:
+    name, *words = argv or [""]
     try:
         if name in ("-h", "--help", "--version"):
             print(f"slurm-launch {__version__}" if name == "--version" else _USAGE)
             return 0
-        if name not in _COMMANDS:
+        if name not in commands:
             raise UsageError(f"{f'unknown command {name!r}' if name else 'no command'}\n{_USAGE}")
-        module, function = _COMMANDS[name].split(".")
+        module, function = commands[name].split(".")
         outcome: Outcome = getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(words)
         return outcome.value
     except (LaunchError, OSError) as caught:
@@ -68,14 +86,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.excepthook(type(error), error, error.__traceback__)
         sys.stderr.write("slurm-launch: internal error; please report the traceback above\n")
         return Outcome.INTERNAL_ERROR.value
-
-
-def program() -> NoReturn:
-    """`main` as a whole process. Collecting garbage during the imports, and tearing the interpreter
-    down, would both be paid on every rank."""
-    gc.set_threshold(50000)
-    code = main()
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(BrokenPipeError):
-            stream.flush()
-    os._exit(code)

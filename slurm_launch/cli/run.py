@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.cli.arguments import parse
+from slurm_launch.cli.standby import supervisor_on_standby
 from slurm_launch.client.config import overlay
 from slurm_launch.client.console import Console
 from slurm_launch.client.request import Request, configure, reduced, resolve
@@ -24,6 +25,15 @@ def _request(name: str, words: Sequence[str]) -> Request:
 
 def run(words: Sequence[str]) -> Outcome:
     return start(_request("run", words), Console())
+
+
+def run_forking(words: Sequence[str]) -> Outcome:
+    request = _request("run", words)
+    options = request.spec.options
+    if request.info.backend == "slurm" or options.ssh or options.python:
+        return start(request, Console())
+    with supervisor_on_standby(request.run.attempt(1)) as staged:
+        return start(request, Console(), staged)
 
 
 def script(words: Sequence[str]) -> Outcome:

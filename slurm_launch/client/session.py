@@ -1,5 +1,6 @@
 """What `run`, `attach` and `cancel` do with a run directory, here or on the far side of --ssh."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from slurm_launch.client.console import Console
@@ -16,10 +17,11 @@ from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.verdict import Verdict, decide
 
 
-def start(request: Request, console: Console) -> Outcome:
+def start(request: Request, console: Console, when_staged: Callable[[], None] = lambda: None) -> Outcome:
     run, options, interrupts = request.run, request.spec.options, Interrupts()
     try:
         stage(request)
+        when_staged()
         if options.ssh:
             from slurm_launch.client.remote import upload
 

@@ -66,6 +66,12 @@ def kill_descendants() -> None:
     wait_until(lambda: not signal_descendants(signal.SIGKILL), 5, interval=0.005)
 
 
+def redirect(log: int) -> None:
+    """Output goes to `log`. There is no input, so a question fails at once."""
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+
+
 def restore_signals() -> None:
     """Python ignores these two, and exec would hand that on."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -136,7 +136,7 @@ _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 def parse(line: bytes) -> Message:
     """Raises ValueError for anything else."""
     try:
-        record = json.loads(line)
+        record = json.loads(line.decode())
         message: Message = decode(_KINDS.get(record["type"], Note), record)
     except (TypeError, KeyError, RecursionError, OverflowError) as error:
         raise ValueError(f"not a message: {error}") from None

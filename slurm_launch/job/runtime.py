@@ -9,7 +9,7 @@ from typing import TypeVar
 from slurm_launch.backends.base import Allocation
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline
-from slurm_launch.core.events import Alive, Concluded, Event
+from slurm_launch.core.events import Alive, Concluded, Event, Judged
 from slurm_launch.core.journal import JournalWriter
 from slurm_launch.core.rundir import AttemptDir
 from slurm_launch.core.spec import Spec
@@ -20,7 +20,7 @@ from slurm_launch.report.ledger import Ledger
 T = TypeVar("T")
 TICK = 0.1
 # Small tests end a thousand times a second, and a write between each two would hold up the ranks.
-_FLUSH_DELAY = 0.02
+_FLUSH_DELAY = 0.05
 
 
 class Halt(Exception):
@@ -67,13 +67,16 @@ class Runtime:
 
     def record(self, event: Event) -> None:
         self.ledger.add(self._start, self.journal.add(event))
-        self._flush_due = self._flush_due or Deadline(_FLUSH_DELAY)
+        if isinstance(event, Judged) and event.status.red:
+            self.flush()  # If this node dies, a retry may repeat a pass, but must not erase a failure.
+        elif not self._flush_due:
+            self._flush_due = Deadline(_FLUSH_DELAY)
 
-    def flush(self, durably: bool = False) -> None:
+    def flush(self) -> None:
         """Never raises, so that teardown goes on. The watchdog ends the attempt."""
         self._flush_due = None
         try:
-            self.journal.flush(durably)
+            self.journal.flush()
         except OSError as error:
             self.disk_error = error
 

@@ -18,7 +18,7 @@ from slurm_launch.job.services import Services
 from slurm_launch.job.steps import Steps
 from slurm_launch.job.watchdog import Watchdog
 from slurm_launch.report.ledger import Ledger
-from slurm_launch.report.verdict import decide
+from slurm_launch.report.verdict import Verdict, decide
 
 _SWEEP_PATIENCE = 300.0
 _LAUNCHER_PATIENCE = 2.0
@@ -57,8 +57,9 @@ class Supervisor:
         runtime.guards = []
         # The verdict goes to disk before teardown, which Slurm may not leave time for.
         runtime.record(conclusion)
-        runtime.flush(durably=True)
-        reported = self._report(conclusion)
+        runtime.flush()
+        verdict = decide(runtime.ledger)
+        reported = self._report(verdict) and not conclusion.provisional
         warnings = len(runtime.ledger.warnings)
         try:
             self._tear_down(hurry=conclusion.outcome in (Outcome.CANCELLED, Outcome.INFRASTRUCTURE, Outcome.TIME_LIMIT))
@@ -70,7 +71,7 @@ class Supervisor:
         if runtime.disk_error:
             print(f"slurm-launch: {as_launch_error(runtime.disk_error)}", file=sys.stderr)
             return Outcome.INFRASTRUCTURE
-        return decide(runtime.ledger).outcome
+        return verdict.outcome
 
     def _work(self) -> Concluded:
         judge = Judge(self._runtime, self._steps, self._watchdog)
@@ -94,7 +95,7 @@ class Supervisor:
             return Concluded(Outcome.INTERNAL_ERROR, f"internal error: {error!r}", (finding,))
         return Concluded(Outcome.PASSED, "it ran to its end")
 
-    def _report(self, conclusion: Concluded) -> bool:
+    def _report(self, verdict: Verdict) -> bool:
         runtime = self._runtime
         # A result means that the run is over. One that is to be retried is not, and the client has its word.
         if runtime.disk_error or runtime.ledger.retry_is_due or runtime.attempt.ending():
@@ -102,7 +103,7 @@ class Supervisor:
         from slurm_launch.report.publish import publish
 
         with suppress(OSError):  # The client tries again, and says what is wrong.
-            return not publish(decide(runtime.ledger), runtime.run) and not conclusion.provisional
+            return not publish(verdict, runtime.run)
         return False
 
     def _tear_down(self, hurry: bool) -> None:

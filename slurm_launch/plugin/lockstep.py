@@ -103,7 +103,7 @@ class Channel:
                 # A peer's Bsend, Isend or RMA may need this rank to make progress.
                 mpi.COMM_SELF.Iprobe()
         line, _, self._received = self._received.partition(b"\n")
-        order: dict[str, Any] = loads(line)
+        order: dict[str, Any] = loads(line.decode())
         return order
 
 
@@ -281,9 +281,8 @@ class RankPlugin:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         subtest = hasattr(report, "context")
-        # pytest would print a failure's output once more, however long it is.
-        report.sections = [(title, _clip(text, _MAX_LOGGED)) for title, text in report.sections]
-        self._log_output(report, subtest)
+        if report.sections:
+            self._log_output(report, subtest)
         status = _status_of(report)
         if subtest and not report.failed:
             return
@@ -319,6 +318,8 @@ class RankPlugin:
         )
 
     def _log_output(self, report: pytest.TestReport, subtest: bool) -> None:
+        # pytest would print a failure's output once more, however long it is.
+        report.sections = [(title, _clip(text, _MAX_LOGGED)) for title, text in report.sections]
         # Each phase's report repeats the sections of those before it. A subtest's has only its own.
         fresh = report.sections if subtest else report.sections[self._sections_logged :]
         if not subtest:

@@ -11,7 +11,7 @@ from slurm_launch.core.environment import outside_job
 from slurm_launch.core.nodedir import NodeDir, user_root
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
-from slurm_launch.core.processes import die_with_parent
+from slurm_launch.core.processes import die_with_parent, redirect
 from slurm_launch.core.step import StepSpec
 from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
 from slurm_launch.rank.identity import Identity
@@ -25,8 +25,7 @@ def start_rank(step: StepSpec, identity: Identity, inbox: str, log: int) -> NoRe
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, *ENDING_SIGNALS):
             signal.signal(number, signal.SIG_DFL)
-        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
-            os.dup2(source, target)
+        redirect(log)
         parent = socket.socket(socket.AF_UNIX)
         parent.connect("\0" + inbox)
         try:

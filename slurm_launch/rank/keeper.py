@@ -52,9 +52,7 @@ def _keep(argv: Sequence[str], env: Mapping[str, str], log: int, lifeline: int, 
         signal.set_wakeup_fd(wake)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
-        # No standard input: a question fails at once.
-        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
-            os.dup2(source, target)
+        processes.redirect(log)
         try:
             child = os.posix_spawnp(argv[0], list(argv), env, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
         except OSError as error:

@@ -35,6 +35,7 @@ def start_and_wait(site, *options, **how):
     site.mpi_tests(SUITE)
     run = site.start(*options, "--", "pytest", "-p", "no:cacheprovider", **how)
     until(lambda: (site.dir / "waiting").exists(), what=lambda: run.output)
+    until(lambda: run.events("Judged"))  # The journal takes a moment to show a test that has passed.
     return run
 
 

@@ -1,0 +1,48 @@
+"""With no batch job, the supervisor can be a fork of the client, which has most of its imports done."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import NoReturn
+
+from slurm_launch.backends.local import process_ref
+from slurm_launch.cli import leave, main
+from slurm_launch.core.processes import redirect
+from slurm_launch.core.rundir import AttemptDir
+
+
+@contextmanager
+def supervisor_on_standby(attempt: AttemptDir) -> Iterator[Callable[[], None]]:
+    """It imports the rest while the client stages. Yields what starts it; without that, it ends."""
+    waiting, go = os.pipe()
+    pid = os.fork()
+    if not pid:
+        os.close(go)
+        _stand_by(attempt, waiting)
+    os.close(waiting)
+
+    def start() -> None:
+        attempt.bind(process_ref(pid))
+        with suppress(BrokenPipeError):  # Following the job will find that it has ended.
+            os.write(go, b"\n")
+
+    try:
+        yield start
+    finally:
+        os.close(go)
+
+
+def _stand_by(attempt: AttemptDir, waiting: int) -> NoReturn:
+    try:
+        os.setsid()
+        os.dup2(waiting, 0)
+        # A run that is detached must hold none of the pipes or locks of the client's caller.
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        for module in ("job.supervisor", "report.publish"):
+            import_module(f"slurm_launch.{module}")
+        if os.read(0, 1):
+            redirect(os.open(attempt.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+            leave(main(["_supervise", str(attempt.run.path), str(attempt.number)]))
+    finally:
+        os._exit(1)

@@ -27,6 +27,7 @@ from slurm_launch.core.spec import JobRef
 from slurm_launch.report.ledger import Ledger, Start
 
 T = TypeVar("T")
+_LONGEST_PAUSE = 0.15  # Between two looks at the run directory.
 _LAST_FILE = 5.0  # How long a job's last write may take to show.
 _CANCEL_OBEYED = 5.0  # With the next, within the 10 s that a cancel may take.
 _CANCEL_SENT = 3.0
@@ -95,7 +96,7 @@ class Follower:
         """Wait for a call to Slurm, but only so long once a cancel has been asked for."""
         work, waited = Background(call), Deadline(0)
         while not work.done and not (self._interrupts.since and self._interrupts.since.elapsed > _CANCEL_OBEYED):
-            time.sleep(min(0.005 + waited.elapsed / 50, 0.15))
+            time.sleep(min(0.005 + waited.elapsed / 50, _LONGEST_PAUSE))
             self._look()
             if keep_claim:
                 keep_claim()
@@ -194,9 +195,14 @@ class Follower:
                 self._cancel(job)
                 attempt.end(ending)
                 return
-            # The end follows a conclusion within milliseconds, unless there is much to tear down.
-            closing = start and start.conclusion
-            time.sleep(min(0.003 + self._quiet_for.elapsed / 10 if closing else 0.03 + watched.elapsed / 600, 0.15))
+            time.sleep(min(self._pause(start, watched), _LONGEST_PAUSE))
+
+    def _pause(self, start: Start | None, watched: Deadline) -> float:
+        """The nearer the end may be, the shorter."""
+        if start and start.conclusion:
+            return 0.003 + self._quiet_for.elapsed / 10
+        tests_left = max(0, len(self.ledger.planned) - len(self.ledger.judged))
+        return 0.02 + tests_left / 1000 + watched.elapsed / 600
 
     def _tell(self, job: JobRef, status: JobStatus, began: bool) -> None:
         if status.phase is Phase.PENDING or status.state in ("SUSPENDED", "STOPPED", "CONFIGURING"):

@@ -8,7 +8,7 @@ from slurm_launch.core.clock import Deadline
 from slurm_launch.core.spec import JobRef
 
 _OPENING = (1.0, 2.0, 4.0)
-_PROCESS_INTERVAL = 0.1
+_PROCESS_INTERVAL = 0.25
 
 
 def pause_before(question: int, elapsed: float) -> float:

@@ -18,16 +18,7 @@ from slurm_launch.core.spec import JobRef, RunInfo
 
 SUBMIT_PATIENCE = 600.0
 _FOR_NOW = re.compile(r"MaxSubmit|GrpSubmit|temporarily (un|disabled)|try again", re.IGNORECASE)
-_PASSED_ON = (
-    "nodes",
-    "ntasks",
-    "ntasks-per-node",
-    "cpus-per-task",
-    "gpus-per-node",
-    "partition",
-    "account",
-    "time",
-)
+_PASSED_ON = ("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "gpus-per-node", "partition", "account", "time")
 
 
 def _users_value(options: RunOptions, flag: str, short: str) -> list[str]:

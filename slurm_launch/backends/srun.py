@@ -27,11 +27,7 @@ def srun_argv(request: StepRequest, job_nodes: tuple[str, ...], env: Mapping[str
     else:
         argv += [f"--mpi={options.mpi}", "--kill-on-bad-exit=1"]
     if request.hosts:
-        argv += [
-            f"--ntasks={len(request.hosts)}",
-            "--distribution=arbitrary",
-            f"--nodelist={','.join(request.hosts)}",
-        ]
+        argv += [f"--ntasks={len(request.hosts)}", "--distribution=arbitrary", f"--nodelist={','.join(request.hosts)}"]
     elif options:
         argv += [f"--nodes={len(job_nodes)}", f"--nodelist={','.join(job_nodes)}"]
         argv += [f"--{key}={options.given[key]}" for key in ("ntasks", "ntasks-per-node") if key in options.given]

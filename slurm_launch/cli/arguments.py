@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from slurm_launch.core.options import Option, Options, Raw
+from slurm_launch.core.options import Option, Options, Raw, opposite
 from slurm_launch.core.outcome import UsageError
 
 
@@ -38,8 +38,7 @@ def parse(
             parser.add_argument(*names, action=action, metavar=option.metavar, help=describe(option), **common)
         else:
             parser.add_argument(*names, action="store_true", help=option.help, **common)
-            opposite = f"--no-{option.key}".replace("no-no-", "")  # To undo what a config has set.
-            parser.add_argument(opposite, action="store_false", help=argparse.SUPPRESS, **common)
+            parser.add_argument(opposite(option.key), action="store_false", help=argparse.SUPPRESS, **common)
     ours, rest = _split(words, flags, "COMMAND" in operands)
     given, unknown = parser.parse_known_args(ours)
     if unknown:

@@ -57,14 +57,7 @@ def shard(words: Sequence[str]) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="slurm-launch-") as scratch:
         # A run like any other, so that the one plan selects here too.
         here = reduced(
-            config,
-            whole.command,
-            elsewhere,
-            local=True,
-            nodes="1",
-            mpi="none",
-            judge="pytest",
-            run_dir=scratch,
+            config, whole.command, elsewhere, local=True, nodes="1", mpi="none", judge="pytest", run_dir=scratch
         )
         collect = shlex.join([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), "--collect-only"])
         verdict = run_quietly(

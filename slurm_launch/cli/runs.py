@@ -10,6 +10,7 @@ from slurm_launch.client.follow import Follower
 from slurm_launch.client.inspection import report as write_report
 from slurm_launch.client.inspection import status_of
 from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.client.lookout import Lookout
 from slurm_launch.client.remote import RemoteRun, remote_of
 from slurm_launch.core.options import Options, Raw, filled, optional, switch
 from slurm_launch.core.outcome import Outcome, UsageError
@@ -63,17 +64,7 @@ def status(words: Sequence[str]) -> Outcome:
         console.line(json.dumps(found))
         return Outcome.PASSED
     shown = {**found, "counts": counts_text(found["counts"]), "attempts": len(found["attempts"])}
-    for key in (
-        "state",
-        "reason",
-        "expected_start",
-        "job_id",
-        "attempts",
-        "running",
-        "counts",
-        "outcome",
-        "cause",
-    ):
+    for key in ("state", "reason", "expected_start", "job_id", "attempts", "running", "counts", "outcome", "cause"):
         if shown.get(key):
             console.line(f"{key.replace('_', ' ')}: {shown[key]}")
     return Outcome.PASSED
@@ -91,13 +82,9 @@ def report(words: Sequence[str]) -> Outcome:
 
 def follow(words: Sequence[str]) -> Outcome:
     """The far side of --ssh. The near side writes the results, with its own paths."""
-    follower = Follower(RunDir(words[0]), Console(), Interrupts())
-    follower.view.introduce()
-    follower.follow()
+    Follower(Lookout(RunDir(words[0]), Console(), Interrupts())).follow()
     return Outcome.PASSED
 
 
 def submit(words: Sequence[str]) -> Outcome:
-    run = RunDir(words[0])
-    job = Follower(run, Console(quiet=True), Interrupts()).ensure_submitted(run.attempt(1))
-    return Outcome.PASSED if job else Outcome.INFRASTRUCTURE
+    return Outcome.PASSED if session.submit_here(RunDir(words[0]), Interrupts()) else Outcome.INFRASTRUCTURE

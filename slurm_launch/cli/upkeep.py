@@ -78,15 +78,7 @@ def _clean_nodes(config: Config, own: CleanOptions, node_dir: str | None, consol
         *["--dry-run"] * own.dry_run,
         *([f"--node-dir={node_dir}"] if node_dir else []),
     ]
-    setup = (
-        "install",
-        "install-key",
-        "requirements",
-        "source",
-        "wrapper",
-        "container-image",
-        "container-mounts",
-    )
+    setup = ("install", "install-key", "requirements", "source", "wrapper", "container-image", "container-mounts")
     request = _own_job(config, ["clean", *passed_on, "{logs}"], setup, mpi="none")
     verdict = run_quietly(request)
     if verdict.outcome is not Outcome.PASSED:

@@ -26,7 +26,6 @@ class Cleaner:
         self._before = time.time() - older_than
         self._dry_run = dry_run
         self._say = say
-        self.removed = 0
 
     def _consider(self, path: Path, witness: Path, remove_if_idle: Callable[[Path], bool]) -> None:
         try:
@@ -36,7 +35,6 @@ class Cleaner:
         except (OSError, LaunchError) as error:
             self._say(f"kept {path}: {error}")
             return
-        self.removed += removed
         self._say(f"{'would remove' if self._dry_run else 'removed'} {path}" if removed else f"kept {path}: in use")
 
     def _remove(self, path: Path) -> bool:

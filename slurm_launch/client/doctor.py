@@ -70,10 +70,7 @@ def _workspace(first: dict[str, Any], nodes: int) -> Check:
     found = f"shared; a new file shows on another node in {listed:.3f}s in a listing"
     found += f", and in {looked_up:.3f}s by name" if looked_up is not None else ", and much later by name"
     return Check(
-        "workspace",
-        found,
-        "the barrier will be as slow; use a faster filesystem" if listed > 2 else "",
-        False,
+        "workspace", found, "the barrier will be as slow; use a faster filesystem" if listed > 2 else "", False
     )
 
 
@@ -91,10 +88,7 @@ def _allreduce(ranks: Sequence[dict[str, Any]]) -> Check:
         return Check("MPI", f"an allreduce through mpi4py reached all {len(ranks)} ranks")
     if "" in answers:
         return Check(
-            "MPI",
-            "not checked: mpi4py is not installed",
-            "give doctor the run's --requirements or --source",
-            False,
+            "MPI", "not checked: mpi4py is not installed", "give doctor the run's --requirements or --source", False
         )
     found = "each rank was alone in its world" if answers == {"1"} else f"the allreduce failed: {max(answers, key=len)}"
     return Check("MPI", found, "Open MPI needs --mpi=pmix; MPICH and Intel MPI need --mpi=pmi2")

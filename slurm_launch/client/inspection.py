@@ -7,7 +7,7 @@ from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.backends.local import ProcessScheduler
 from slurm_launch.backends.pyslurm_queries import best_queries
 from slurm_launch.client.endings import ending_of, is_over
-from slurm_launch.core.files import is_listed, listing, tail
+from slurm_launch.core.files import is_listed, listing
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.rundir import RunDir
 from slurm_launch.core.spec import JobRef
@@ -38,8 +38,8 @@ def look_at(run: RunDir) -> tuple[Ledger, str, JobStatus | None]:
         return ledger, status.phase.value, status
     began = attempt.restarts()
     start = ledger.open_start(attempt.number, max(began, default=0))
-    log = tail(attempt.log) if is_listed(attempt.log) else None
-    start.conclusion, start.ended = ending_of(start.conclusion, bool(began), status, log, str(run.path)), True
+    start.conclusion = ending_of(start.conclusion, bool(began), status, attempt.log_tail(), str(run.path))
+    start.ended = True
     return ledger, "finished" if is_over(ledger) else "interrupted", status
 
 

@@ -1,7 +1,5 @@
 """Ask about a job without burdening the controller, and without waiting for it."""
 
-from collections.abc import Callable
-
 from slurm_launch.backends.base import JobStatus, Scheduler
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline
@@ -17,7 +15,7 @@ def pause_before(question: int, elapsed: float) -> float:
 
 
 class Poller:
-    def __init__(self, scheduler: Callable[[], Scheduler], job: JobRef) -> None:
+    def __init__(self, scheduler: Scheduler, job: JobRef) -> None:
         self._scheduler = scheduler
         self._job = job
         self._question: Background[JobStatus] | None = None
@@ -42,6 +40,5 @@ class Poller:
             self._next = Deadline(self._pause())
             return question.result()
         if not self._question and self._next.passed:
-            scheduler = self._scheduler()
-            self._question = Background(lambda: scheduler.status(self._job))
+            self._question = Background(lambda: self._scheduler.status(self._job))
         return None

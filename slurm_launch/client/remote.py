@@ -23,16 +23,7 @@ from slurm_launch.report.ledger import Ledger
 
 MAX_TREE_BYTES = 20 << 30
 _FIRST_CONTACT = 5.0  # A host that has never answered is more likely misspelt than restarting.
-_NEVER_COPIED = (
-    ".git",
-    ".hg",
-    DEFAULT_PARENT,
-    "__pycache__",
-    ".pytest_cache",
-    ".mypy_cache",
-    ".ruff_cache",
-    ".tox",
-)
+_NEVER_COPIED = (".git", ".hg", DEFAULT_PARENT, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox")
 _LOOK = """
 import json
 if sys.version_info < (3, 11):
@@ -150,16 +141,12 @@ class RemoteRun:
             return self._bring_back(code)
         except Abandoned:
             raise LaunchError(
-                Outcome.CANCELLED,
-                f"{self._ssh.remote.host} did not confirm the cancel; `cancel` the run again",
+                Outcome.CANCELLED, f"{self._ssh.remote.host} did not confirm the cancel; `cancel` the run again"
             ) from None
 
     def _bring_back(self, code: int) -> Ledger:
         run = self._run
-        with (
-            self._ssh.script(_PACK, self._home) as answer,
-            tarfile.open(fileobj=answer, mode="r|gz") as archive,
-        ):
+        with self._ssh.script(_PACK, self._home) as answer, tarfile.open(fileobj=answer, mode="r|gz") as archive:
             for member in archive:
                 name = PurePosixPath(member.name)
                 content = member.isfile() and archive.extractfile(member)

@@ -10,7 +10,7 @@ from slurm_launch.backends.sbatch import check_expressible
 from slurm_launch.client.config import INLINE, Config, load_config, overlay
 from slurm_launch.client.roles import Cast, cast_roles, role_options
 from slurm_launch.client.selection import read_selection
-from slurm_launch.core.options import Raw
+from slurm_launch.core.options import Raw, opposite
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import ConfigOptions, RunOptions
 from slurm_launch.core.rundir import DEFAULT_PARENT, RunDir
@@ -38,16 +38,7 @@ def configure(flags: Mapping[str, Raw], command: Sequence[str]) -> Config:
 
 def reduced(config: Config, command: Sequence[str], without: Sequence[str], **changes: Raw) -> Config:
     """For a job of our own, which takes the user's cluster settings but has one role and no test."""
-    dropped = (
-        *without,
-        "workers",
-        "scrub-mpi-env",
-        "ntasks",
-        "ntasks-per-node",
-        "detach",
-        "artifacts",
-        "run-dir",
-    )
+    dropped = (*without, "workers", "scrub-mpi-env", "ntasks", "ntasks-per-node", "detach", "artifacts", "run-dir")
     given = {key: raw for key, raw in config.given.items() if key not in dropped}
     given |= {name.replace("_", "-"): raw for name, raw in changes.items()}
     return config._replace(given=given, command=tuple(command), roles={})
@@ -133,7 +124,7 @@ def _rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
         if key in _NOT_FOR_A_RERUN:
             continue
         if isinstance(raw, bool):
-            words.append(f"--{key}" if raw else f"--no-{key}".replace("no-no-", ""))
+            words.append(f"--{key}" if raw else opposite(key))
             continue
         for value in [raw] if isinstance(raw, str) else raw:
             words.append(f"--{key}={value.partition('=')[0] if key == 'env' else value}")

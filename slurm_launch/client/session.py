@@ -2,19 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from slurm_launch.client.console import Console
 from slurm_launch.client.finish import finish
 from slurm_launch.client.follow import Follower
 from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.client.lookout import Lookout
 from slurm_launch.client.request import Request
 from slurm_launch.client.stage import stage
+from slurm_launch.client.submit import Submitter
 from slurm_launch.core.events import Concluded
 from slurm_launch.core.files import is_listed
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.rundir import RunDir
 from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.verdict import Verdict, decide
+
+if TYPE_CHECKING:
+    from slurm_launch.client.remote import RemoteRun
 
 
 def start(request: Request, console: Console, when_staged: Callable[[], None] = lambda: None) -> Outcome:
@@ -30,7 +36,7 @@ def start(request: Request, console: Console, when_staged: Callable[[], None] = 
         if not is_listed(run.info_file) or run.info().id != request.info.id:
             raise
         return _give_up(run, error, console)
-    return submit(run, console, interrupts) if options.detach else attach(run, console, interrupts)
+    return (_detach if options.detach else attach)(run, console, interrupts)
 
 
 def run_quietly(request: Request) -> Verdict:
@@ -41,15 +47,23 @@ def run_quietly(request: Request) -> Verdict:
     return decide(ledger)
 
 
-def submit(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
-    """For --detach. The only line on success is the run directory, for a script to read."""
-    if is_listed(run.remote_file):
-        from slurm_launch.client.remote import RemoteRun, remote_of
+def _far_side(run: RunDir, console: Console, interrupts: Interrupts) -> "RemoteRun | None":
+    if not is_listed(run.remote_file):
+        return None
+    from slurm_launch.client.remote import RemoteRun, remote_of
 
-        remote = remote_of(run)
-        submitted = remote and not RemoteRun(run, remote, console, interrupts).command("_submit")
-    else:
-        submitted = Follower(run, Console(quiet=True), interrupts).ensure_submitted(run.attempt(1)) is not None
+    remote = remote_of(run)
+    return RemoteRun(run, remote, console, interrupts) if remote else None
+
+
+def submit_here(run: RunDir, interrupts: Interrupts) -> bool:
+    return bool(Submitter(Lookout(run, Console(quiet=True), interrupts)).ensure_submitted(run.attempt(1)))
+
+
+def _detach(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
+    """The only line on success is the run directory, for a script to read."""
+    far = _far_side(run, console, interrupts)
+    submitted = far.command("_submit") == 0 if far else submit_here(run, interrupts)
     if not submitted or interrupts.since:
         return attach(run, console, interrupts)
     console.line(str(run.path))
@@ -57,25 +71,17 @@ def submit(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
 
 
 def attach(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
-    if is_listed(run.remote_file):
-        return _attach_remote(run, console, interrupts)
-    follower = Follower(run, console, interrupts)
-    follower.view.introduce()
+    if far := _far_side(run, console, interrupts):
+        return _attach_remote(run, far, console)
+    lookout = Lookout(run, console, interrupts)
     try:
-        follower.follow()
+        Follower(lookout).follow()
     except (LaunchError, OSError) as error:
-        follower.abandon()
         return _give_up(run, error, console)
-    return finish(follower.ledger, console)
+    return finish(lookout.ledger, console)
 
 
-def _attach_remote(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
-    from slurm_launch.client.remote import RemoteRun, remote_of
-
-    remote = remote_of(run)
-    if not remote:
-        return attach(run, console, interrupts)
-    far = RemoteRun(run, remote, console, interrupts)
+def _attach_remote(run: RunDir, far: "RemoteRun", console: Console) -> Outcome:
     try:
         ledger = far.follow()
     except LaunchError as error:

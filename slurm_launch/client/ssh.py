@@ -39,11 +39,7 @@ class Ssh:
 
     def _argv(self, words: Sequence[str]) -> list[str]:
         # ssh takes the first value of an option, so the user's arguments win.
-        ours = [
-            "ServerAliveInterval=10",
-            "ConnectTimeout=20",
-            *([] if sys.stdin.isatty() else ["BatchMode=yes"]),
-        ]
+        ours = ["ServerAliveInterval=10", "ConnectTimeout=20", *([] if sys.stdin.isatty() else ["BatchMode=yes"])]
         options = [*self.remote.arguments, "-T", *(f"-o{option}" for option in ours)]
         return ["ssh", *options, "--", self.remote.host, shlex.join([self.remote.python, *words])]
 
@@ -76,11 +72,7 @@ class Ssh:
             pause = min(2 * pause, 30)
 
     def _once(
-        self,
-        words: Sequence[str],
-        source: IO[bytes] | None,
-        sink: IO[bytes] | None,
-        abandoned: Callable[[], bool],
+        self, words: Sequence[str], source: IO[bytes] | None, sink: IO[bytes] | None, abandoned: Callable[[], bool]
     ) -> tuple[int, str]:
         for file in filter(None, (source, sink)):
             file.seek(0)
@@ -102,11 +94,7 @@ class Ssh:
             return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, tail_of(errors.fileno())
 
     def script(
-        self,
-        code: str,
-        *arguments: str,
-        source: IO[bytes] | None = None,
-        patience: float = RECONNECT_PATIENCE,
+        self, code: str, *arguments: str, source: IO[bytes] | None = None, patience: float = RECONNECT_PATIENCE
     ) -> IO[bytes]:
         """Run Python code there, and return a file at the start of what it wrote."""
         sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it

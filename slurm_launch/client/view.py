@@ -85,10 +85,7 @@ class View:
             case NodePhase(step, _, "released"):
                 self._now_doing(f"step {step} has started" if self._ledger.info.judge == "pytest" else "")
             case Planned(tests):
-                return [
-                    *(tests if event.collect_only else ()),
-                    f"slurm-launch: {plural(len(tests), 'test')} selected",
-                ]
+                return [*(tests if event.collect_only else ()), f"slurm-launch: {plural(len(tests), 'test')} selected"]
             case Notice(text, warning):
                 return [f"slurm-launch: {'warning: ' if warning else ''}{text}"]
         return []

@@ -11,7 +11,7 @@ class Background(Generic[T]):
     """A daemon thread, unlike those of concurrent.futures, never holds up the process's exit."""
 
     def __init__(self, call: Callable[[], T], when_done: Callable[[], object] = lambda: None) -> None:
-        self.done = False
+        self._done = threading.Event()
         self._error: Exception | None = None
         threading.Thread(target=self._run, args=(call, when_done), daemon=True).start()
 
@@ -20,8 +20,15 @@ class Background(Generic[T]):
             self._value = call()
         except Exception as error:
             self._error = error
-        self.done = True
+        self._done.set()
         when_done()
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self, seconds: float) -> bool:
+        return self._done.wait(seconds)
 
     def result(self) -> T:
         if self._error:

@@ -45,6 +45,11 @@ class Option(Generic[T]):
         return value
 
 
+def opposite(key: str) -> str:
+    """The flag that turns a switch off, to undo what a config has set."""
+    return f"--{key.removeprefix('no-')}" if key.startswith("no-") else f"--no-{key}"
+
+
 class Options:
     def __init__(self, given: Mapping[str, Raw]) -> None:
         self.given = dict(given)

@@ -4,17 +4,7 @@ import re
 import shlex
 
 from slurm_launch.core.clock import parse_slurm_time
-from slurm_launch.core.options import (
-    EntryOptions,
-    Option,
-    Options,
-    filled,
-    limit,
-    optional,
-    repeated,
-    switch,
-    whole,
-)
+from slurm_launch.core.options import EntryOptions, Option, Options, filled, limit, optional, repeated, switch, whole
 
 MAX_RANKS = 16384
 _ranks = whole(1, MAX_RANKS)

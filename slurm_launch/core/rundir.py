@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from slurm_launch.core.codec import decode, encode
 from slurm_launch.core.events import Concluded
-from slurm_launch.core.files import is_listed, listing, read_listed, write_once
+from slurm_launch.core.files import is_listed, listing, read_listed, tail, write_once
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.spec import FORMAT, JobRef, RunInfo, Spec
 
@@ -44,6 +44,10 @@ class AttemptDir:
         """Slurm may requeue a job, and each of its starts has a journal."""
         matches = (re.fullmatch(r"journal-(\d+)\.jsonl", name) for name in listing(self.path))
         return sorted(int(match[1]) for match in matches if match)
+
+    def log_tail(self) -> str | None:
+        """None if the job wrote no log."""
+        return tail(self.log) if is_listed(self.log) else None
 
     def job(self) -> JobRef | None:
         return read_record(JobRef, self.path / "job.json")

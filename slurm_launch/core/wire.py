@@ -1,6 +1,12 @@
 """Framing for every socket: one JSON object per line, of bounded size."""
 
+import json
+
 MAX_MESSAGE = 1 << 20
+
+
+def line(kind: str, **fields: object) -> bytes:
+    return json.dumps({"type": kind, **fields}).encode() + b"\n"
 
 
 class Lines:

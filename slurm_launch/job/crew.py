@@ -3,18 +3,29 @@
 import subprocess
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from slurm_launch.core.events import Event, NodePhase, StepBegan
+from slurm_launch.core.spec import Role
 from slurm_launch.job.hub import Hub, Peer
 from slurm_launch.job.messages import Hello, Message, Note, Refused, Remains, Signalled, Swept
 
 STEWARDS = "stewards"
 
 
+class Wish(NamedTuple):
+    """What a step is to be."""
+
+    role: Role
+    hosts: tuple[str, ...] | None  # The node of each rank. None takes the job's own layout.
+    pytest: bool = False
+
+
 class Crew:
-    def __init__(self, step: str, role: str, hub: Hub, record: Callable[[Event], None]) -> None:
+    def __init__(self, step: str, wish: Wish, hub: Hub, record: Callable[[Event], None]) -> None:
         self.step = step
-        self.role = role
+        self.wish = wish
+        self.role = wish.role
         self.launchers: list[subprocess.Popen[bytes]] = []
         self.hosts: tuple[str, ...] = ()  # Known once every rank has called.
         self.peers: dict[int, Peer] = {}
@@ -26,7 +37,7 @@ class Crew:
         self.signalled = ""  # Who got a signal first, until the watchdog has looked into it.
         self.warnings: list[str] = []
         self.news: deque[tuple[int, Message]] = deque()
-        self.listening = False  # Whether anyone takes the news.
+        self.listening = wish.pytest  # Whether anyone takes the news.
         self._hub = hub
         self._record = record
         self._to_come: dict[str, Counter[str]] = {}
@@ -38,6 +49,24 @@ class Crew:
         return bool(self.hosts) and len(self.sent(note)) == len(self.hosts)
 
     @property
+    def stewarding(self) -> bool:
+        return self.role.name == STEWARDS
+
+    @property
+    def testers(self) -> int:
+        """The first so many ranks run the command. Any others are workers."""
+        return 1 if self.role.options.workers else len(self.hosts)
+
+    @property
+    def down(self) -> set[int]:
+        """The ranks whose command has exited, or whose parent is lost."""
+        return self.exits.keys() | self.lost
+
+    @property
+    def all_down(self) -> bool:
+        return len(self.down) == len(self.hosts)
+
+    @property
     def gone(self) -> bool:
         return len(self.lost) == len(self.peers)
 
@@ -46,7 +75,7 @@ class Crew:
         return hello.node if hello else ""
 
     def name(self, rank: int) -> str:
-        if self.role == STEWARDS:
+        if self.stewarding:
             return f"node {self.node_of(rank)}"
         return f"rank {rank} on {self.node_of(rank)}"
 
@@ -98,8 +127,8 @@ class Crew:
         self.peers[hello.rank] = peer
         if len(self.peers) == hello.size:
             self.hosts = tuple(self.node_of(rank) for rank in range(hello.size))
-            if self.role != STEWARDS:
-                self._record(StepBegan(self.step, self.role, self.hosts))
+            if not self.stewarding:
+                self._record(StepBegan(self.step, self.role.name, self.hosts))
                 self._to_come = {name: Counter(self.hosts) for name in ("Installed", "Released")}
                 for name in self._to_come:
                     for rank in self.sent(name):

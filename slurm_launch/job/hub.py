@@ -6,13 +6,13 @@ import socket
 import time
 from contextlib import suppress
 
-from slurm_launch.core.wire import MAX_MESSAGE, Lines
-from slurm_launch.job.messages import LOST, Hello, Message, order, parse
+from slurm_launch.core.wire import MAX_MESSAGE, Lines, line
+from slurm_launch.job.messages import LOST, Hello, Message, parse
 
 _STRANGER_BYTES = 8192
 _STRANGER_SECONDS = 30.0
 _MAX_UNSENT = 8 * MAX_MESSAGE
-_PING = order("Ping")
+_PING = line("Ping")
 
 
 class Peer:
@@ -114,8 +114,7 @@ class Hub:
     def _read(self, peer: Peer) -> None:
         try:
             data = peer.socket.recv(65536 if peer.hello else _STRANGER_BYTES)
-            for line in filter(None, peer.lines.feed(data)):
-                message = parse(line)
+            for message in map(parse, filter(None, peer.lines.feed(data))):
                 if not peer.hello:
                     self._admit(peer, message)
                 self._news.append((peer, message))

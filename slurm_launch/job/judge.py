@@ -1,28 +1,24 @@
-"""Drive the judged role: step after step until the plan is done, or once for its exit codes."""
+"""Judge pytest: step after step, until the plan is done."""
 
-import signal
 import time
 from collections.abc import Callable
 
 from slurm_launch.core.events import Concluded, Event, Finding, Notice, Problem
 from slurm_launch.core.files import listing, tail
-from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.spec import Role, names_pytest
 from slurm_launch.job.cases import Case
 from slurm_launch.job.crew import Crew
+from slurm_launch.job.evidence import FROM_OUTSIDE, dump, hold_inquest
 from slurm_launch.job.incident import Cause, Incident, Inquest, Stage
 from slurm_launch.job.lockstep import End, Lockstep, Terms
-from slurm_launch.job.messages import Remains, order
+from slurm_launch.job.places import spread
 from slurm_launch.job.plan import Plan
 from slurm_launch.job.runtime import Halt, Runtime
-from slurm_launch.job.steps import Steps, spread
-from slurm_launch.job.trial import alike
+from slurm_launch.job.steps import Steps
 from slurm_launch.job.watchdog import Watchdog
 
-_DUMP_PATIENCE = 2.0
 _POLITE_STOP = 1.0  # For session fixtures and coverage, in a step that may be poisoned.
-_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 def _judge_bystanders(incident: Incident, plan: Plan, step: str) -> None:
@@ -55,18 +51,17 @@ class Judge:
         self._role = runtime.spec.judged
         self._options = runtime.spec.options
 
-    def run_pytest(self) -> None:
+    def run(self) -> None:
         runtime, role = self._runtime, self._role
         done = {test: judged.status for test, judged in runtime.ledger.judged.items()}
         plan = Plan(runtime.spec.selection, done, runtime.record, scripted=not names_pytest(role.command))
-        whole = self._steps.hosts_of(role)
         layout: tuple[str, ...] = ()
         killed = False
         while batch := plan.batch:
-            crew = self._steps.start(role, spread(layout, batch.ranks) if batch.ranks else whole, pytest=True)
+            crew = self._steps.start(role, spread(layout, batch.ranks) if batch.ranks else None, pytest=True)
             layout = layout or crew.hosts
             plan.step_ended(self._run_step(crew, plan))
-            killed |= any(crew.exits.get(rank, -1) < 0 for rank in range(self._testers(crew)))
+            killed |= any(crew.exits.get(rank, -1) < 0 for rank in range(crew.testers))
             self._steps.end(crew)
         if plan.exhausted:
             runtime.record(Notice(f"stopped after {plan.failures} failures, as -x or --maxfail asks"))
@@ -76,9 +71,6 @@ class Judge:
             for wanted in plan.coverage or [""]:
                 self._combine_coverage(plan.python, wanted, layout[0])
 
-    def _testers(self, crew: Crew) -> int:
-        return 1 if self._role.options.workers else len(crew.hosts)
-
     def _run_step(self, crew: Crew, plan: Plan) -> bool:
         """Returns whether the step ran to its end."""
         runtime, options = self._runtime, self._options
@@ -87,7 +79,7 @@ class Judge:
         terms = Terms(
             crew.step,
             crew.hosts,
-            self._testers(crew),
+            crew.testers,
             options.test_timeout,
             options.failure_grace,
             not options.no_lockstep,
@@ -105,14 +97,15 @@ class Judge:
         except Halt as halt:
             raise self._with_running_test(halt, lockstep, crew, plan) from None
         if isinstance(lockstep.ending, Incident):
-            return rule_on(self._inquest(lockstep.ending, crew), plan, crew.step, runtime.record)
+            inquest = hold_inquest(runtime, self._watchdog, crew, lockstep.ending)
+            return rule_on(inquest, plan, crew.step, runtime.record)
         if lockstep.ending is End.POISONED or terms.testers < len(crew.hosts):
-            runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), _POLITE_STOP)
+            runtime.wait(lambda: crew.all_down, _POLITE_STOP)
         if lockstep.ending is End.POISONED:
             return False
         for rank, code in crew.exits.items():
             # MPI ends the workers of a leader that has gone, and that is no fault of theirs.
-            if rank >= terms.testers and code not in (0, *_FROM_OUTSIDE):
+            if rank >= terms.testers and code not in (0, *FROM_OUTSIDE):
                 late = Incident(Cause.DIED, Stage.FINISHING, rank, code)
                 return rule_on(Inquest(late, crew.remains, crew.hosts, terms.testers), plan, crew.step, runtime.record)
         return True
@@ -123,7 +116,7 @@ class Judge:
         if conclusion.outcome is Outcome.INFRASTRUCTURE:
             return halt
         _judge_bystanders(incident, plan, crew.step)
-        inquest = Inquest(incident, self._dump(crew), crew.hosts, self._testers(crew))
+        inquest = Inquest(incident, dump(self._runtime, crew), crew.hosts, crew.testers)
         trial = incident.trial
         if trial and conclusion.outcome is Outcome.TIME_LIMIT:
             plan.judge(trial.case._replace(waive=None), inquest.verdict(trial, crew.step))
@@ -134,27 +127,13 @@ class Judge:
         stacks = inquest.findings() if conclusion.outcome is not Outcome.FAILED else ()
         return Halt(conclusion._replace(reason=f"{conclusion.reason}, {during}", findings=conclusion.findings + stacks))
 
-    def _dump(self, crew: Crew) -> dict[int, Remains]:
-        crew.tell_all(order("Dump"))
-        with self._runtime.unguarded():
-            self._runtime.wait(lambda: len(crew.remains.keys() | crew.lost) == len(crew.hosts), _DUMP_PATIENCE)
-        return dict(crew.remains)
-
-    def _inquest(self, incident: Incident, crew: Crew) -> Inquest:
-        remains = self._dump(crew)
-        silent = {rank: str(self._runtime.run.rank_log(crew.step, rank)) for rank in crew.peers if rank not in remains}
-        suspicious = bool(silent or crew.signalled) or incident.code in _FROM_OUTSIDE
-        remains |= self._watchdog.clear_the_cluster(suspicious, silent)
-        self._runtime.turn(0)  # A service that has died is the better explanation.
-        return Inquest(incident, remains, crew.hosts, self._testers(crew))
-
     def _combine_coverage(self, python: str, wanted: str, node: str) -> None:
         run = self._runtime.run
         script = str(run.plugins / "_slurm_launch_combine.py")
         command = (python, script, str(run.coverage), self._steps.node_root, wanted)
         given = {key: raw for key, raw in self._role.given.items() if key not in ("prepare", "workers", "torch-env")}
         crew = self._steps.start(Role("coverage", command, given), (node,))
-        self._runtime.wait(lambda: crew.exits or crew.lost, max(self._options.test_timeout, 600))
+        self._runtime.wait(lambda: crew.down, max(self._options.test_timeout, 600))
         report = tail(run.rank_log(crew.step, 0), 1 << 20)
         if crew.exits.get(0) != 0:
             summary = "coverage failed: " + report.rpartition("\n")[2]
@@ -162,41 +141,3 @@ class Judge:
         elif report:
             self._runtime.record(Notice(f"coverage of all ranks:\n{report}"))
         self._steps.end(crew)
-
-    def run_command(self) -> None:
-        """Green only if every rank exits 0. After one has failed, the others get the grace."""
-        runtime = self._runtime
-        crew = self._steps.start(self._role, self._steps.hosts_of(self._role))
-        testers = self._testers(crew)
-
-        def finished() -> bool:
-            return len(crew.exits) >= testers and all(rank in crew.exits for rank in range(testers))
-
-        def culprit() -> int | None:
-            return next(
-                (rank for rank, code in crew.exits.items() if code),
-                min(crew.lost - crew.exits.keys(), default=None),
-            )
-
-        # The command may be a whole suite, so the default limit runs only from the first rank's exit.
-        limit = self._options.test_timeout
-        if "test-timeout" not in self._options.given:
-            runtime.wait(lambda: crew.exits or crew.lost, float("inf"))
-        in_time = runtime.wait(lambda: finished() or culprit() is not None, limit)
-        rank = culprit()
-        if in_time and rank is None:
-            self._steps.end(crew)
-            return
-        if rank is None:
-            incident = Incident(Cause.TIMEOUT, Stage.TESTING, limit=limit, waiting=frozenset(crew.exits))
-        else:
-            runtime.wait(lambda: len(crew.exits.keys() | crew.lost) == len(crew.hosts), self._options.failure_grace)
-            cause = Cause.DIED if rank in crew.exits else Cause.LOST
-            incident = Incident(cause, Stage.TESTING, rank, crew.exits.get(rank, 0), waiting=frozenset(crew.peers))
-        inquest = self._inquest(incident, crew)
-        findings = list(inquest.findings())
-        others = [(other, (f"status {code}", "")) for other, code in crew.exits.items() if code and other != rank]
-        findings += alike(others, crew.hosts)
-        if rank is not None and (running := crew.peers.keys() - crew.exits.keys() - crew.lost):
-            findings.append(Finding(f"{name_ranks(running, crew.hosts)}: still running after the grace, and ended"))
-        raise Halt(Concluded(Outcome.FAILED, inquest.summary(), tuple(findings)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from slurm_launch.core.events import Event, Running
 from slurm_launch.core.names import name_ranks, plural, to_spans
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.core.wire import line
 from slurm_launch.job.cases import Case
 from slurm_launch.job.collection import Collection
 from slurm_launch.job.incident import Cause, Incident, Stage
@@ -21,14 +22,13 @@ from slurm_launch.job.messages import (
     Remains,
     Trouble,
     Uncollectable,
-    order,
 )
 from slurm_launch.job.plan import Plan
 from slurm_launch.job.trial import Trial
 
 # A short --test-timeout is meant for tests. Starting Python and MPI takes what it takes.
 MIN_SESSION_TIMEOUT = 20.0
-_GO, _STOP, _LIST = order("Go"), order("Stop"), order("List")
+_GO, _STOP, _LIST = line("Go"), line("Stop"), line("List")
 
 
 class Terms(NamedTuple):
@@ -215,7 +215,7 @@ class Lockstep:
         self._current = 0
         positions = to_spans(position for position, _ in assigned)
         waived = to_spans(number for number, case in enumerate(self._cases) if case.waive)
-        self._send(self._testers, order("Assign", positions=positions, waived=waived, lockstep=self._terms.lockstep))
+        self._send(self._testers, line("Assign", positions=positions, waived=waived, lockstep=self._terms.lockstep))
         self._enter_test()
 
     def _enter_test(self) -> None:

@@ -1,4 +1,8 @@
-"""What the supervisor hears from the nodes. Senders write these as plain JSON, to import less."""
+"""What the supervisor hears from the nodes. Senders write these as plain JSON, to import less.
+
+It answers with List, Assign, Go and Stop for the plugin; Dump, Terminate and End for a rank's parent;
+RollCall and End for a steward; and Ping.
+"""
 
 import json
 from typing import NamedTuple, get_args
@@ -141,8 +145,3 @@ def parse(line: bytes) -> Message:
     except (TypeError, KeyError, RecursionError, OverflowError) as error:
         raise ValueError(f"not a message: {error}") from None
     return message
-
-
-def order(kind: str, **fields: object) -> bytes:
-    """From the supervisor: List, Assign, Go and Stop for the plugin; the rest for parents and stewards."""
-    return json.dumps({"type": kind, **fields}).encode() + b"\n"

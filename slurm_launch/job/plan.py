@@ -22,11 +22,7 @@ class Batch(NamedTuple):
 
 class Plan:
     def __init__(
-        self,
-        selection: Selection,
-        done: Mapping[str, Status],
-        record: Callable[[Event], None],
-        scripted: bool,
+        self, selection: Selection, done: Mapping[str, Status], record: Callable[[Event], None], scripted: bool
     ) -> None:
         """`scripted`: the command is a script, which may run pytest several times. Each is a session."""
         self._selection = selection
@@ -108,8 +104,7 @@ class Plan:
             else:
                 batches.setdefault(Batch(case.ranks, case.id if case.isolate else ""), []).append(case)
         self._batches += sorted(
-            (batch for batch in batches if batch not in self._known_batches),
-            key=lambda batch: bool(batch.isolated),
+            (batch for batch in batches if batch not in self._known_batches), key=lambda batch: bool(batch.isolated)
         )
         self._known_batches.update(batches)
 

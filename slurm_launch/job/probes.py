@@ -16,11 +16,11 @@ def make_probe(kind: str, target: str, directory: str) -> Probe:
         path = os.path.join(directory, target)
         stale = _version(path)
         return lambda: "" if _version(path) not in (None, stale) else "it has not been written"
-    attempt = _get if kind == "http" else _connect
+    reach = _get if kind == "http" else _connect
 
     def probe() -> str:
         try:
-            attempt(target)
+            reach(target)
         except Exception as error:  # urllib and http.client raise many kinds, and each means "not yet".
             return str(error) or type(error).__name__
         return ""

@@ -7,8 +7,8 @@ from slurm_launch.core.files import tail
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.processes import describe_exit
 from slurm_launch.core.spec import Role
+from slurm_launch.core.wire import line
 from slurm_launch.job.crew import Crew
-from slurm_launch.job.messages import order
 from slurm_launch.job.probes import Probe, make_probe
 from slurm_launch.job.runtime import TICK, Halt, Runtime
 from slurm_launch.job.steps import Steps
@@ -47,21 +47,21 @@ class Services:
                 self._launch(role)
             for role in due:
                 service = self._started[role.name]
-                service.crew = self._steps.see_released(service.crew, role, self._steps.hosts_of(role))
+                service.crew = self._steps.see_released(service.crew)
             self._runtime.turn()
 
     def _launch(self, role: Role) -> None:
         directory = self._runtime.ledger.info.directory
         ready = role.ready
-        probe = make_probe(ready.kind, self._steps.fill_in(ready.target), directory) if ready else None
-        self._started[role.name] = _Service(role, self._steps.launch(role, self._steps.hosts_of(role)), probe)
+        probe = make_probe(ready.kind, self._steps.places.fill_in(ready.target), directory) if ready else None
+        self._started[role.name] = _Service(role, self._steps.launch(role), probe)
 
     def check(self) -> None:
         for service in self._started.values():
             crew = service.crew
             if not crew.all_sent("Released"):
                 continue
-            if crew.exits or crew.lost:
+            if crew.down:
                 self._watchdog.clear_the_cluster(suspicious=True)
                 rank = next(iter(crew.exits or crew.lost))
                 fate = describe_exit(crew.exits[rank]) if rank in crew.exits else "was killed with its parent"
@@ -80,7 +80,7 @@ class Services:
                 service.answer = self._runtime.in_background(service.probe)
             if service.why_not and service.deadline.passed:
                 self._watchdog.clear_the_cluster(suspicious=False)
-                target = self._steps.fill_in(readiness.target)
+                target = self._steps.places.fill_in(readiness.target)
                 waited = format_duration(readiness.timeout)
                 self._fail(service, 0, f"was not ready after {waited}: {target}: {service.why_not}")
             if service.why_not:
@@ -102,7 +102,7 @@ class Services:
             crew = service.crew
             if crew.step not in runtime.crews:
                 continue
-            crew.tell_all(order("Terminate"))
+            crew.tell_all(line("Terminate"))
 
             def drained(crew: Crew = crew) -> bool:
                 return len(crew.sent("Drained") | crew.lost) == len(crew.peers)

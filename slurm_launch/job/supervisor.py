@@ -12,6 +12,7 @@ from slurm_launch.core.clock import wait_until
 from slurm_launch.core.events import Began, Closed, Concluded, Finding, Notice
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.rundir import AttemptDir
+from slurm_launch.job.exit_codes import judge_exit_codes
 from slurm_launch.job.judge import Judge
 from slurm_launch.job.runtime import Halt, Runtime
 from slurm_launch.job.services import Services
@@ -74,14 +75,13 @@ class Supervisor:
         return verdict.outcome
 
     def _work(self) -> Concluded:
-        judge = Judge(self._runtime, self._steps, self._watchdog)
         try:
             self._steps.launch_stewards()
             self._services.bring_up()
             if self._runtime.ledger.info.judge == "pytest":
-                judge.run_pytest()
+                Judge(self._runtime, self._steps, self._watchdog).run()
             else:
-                judge.run_command()
+                judge_exit_codes(self._runtime, self._steps, self._watchdog)
         except Halt as halt:
             return halt.conclusion
         except (LaunchError, OSError) as caught:
@@ -110,7 +110,7 @@ class Supervisor:
         runtime, stewards = self._runtime, self._watchdog.stewards
         services = {role.name for role in runtime.spec.services}
         for crew in list(runtime.crews.values()):
-            if crew is not stewards and crew.role not in services:
+            if crew is not stewards and crew.role.name not in services:
                 self._steps.end(crew)
         self._services.stop(hurry)
         for crew in list(runtime.crews.values()):

@@ -6,8 +6,9 @@ from slurm_launch.core.clock import Deadline
 from slurm_launch.core.events import CANCELLED, Concluded, Queued
 from slurm_launch.core.names import name_some
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
+from slurm_launch.core.wire import line
 from slurm_launch.job.crew import Crew
-from slurm_launch.job.messages import Remains, order
+from slurm_launch.job.messages import Remains
 from slurm_launch.job.runtime import Halt, Runtime
 
 _ANSWER_PATIENCE = 3.0  # After SIGTERM, Slurm may allow only a few seconds for the report.
@@ -124,7 +125,7 @@ class Watchdog:
         present = stewards.sent("Present")
         present.clear()
         stewards.remains.clear()
-        stewards.tell_all(order("RollCall", lost=lost_logs))
+        stewards.tell_all(line("RollCall", lost=lost_logs))
 
         def settled() -> bool:
             self._check_cancelled()

@@ -26,12 +26,7 @@ class _TryFailed(Exception):
 
 class Builder:
     def __init__(
-        self,
-        options: EntryOptions,
-        site: Site,
-        python: str,
-        env: Mapping[str, str],
-        check: Callable[[], object],
+        self, options: EntryOptions, site: Site, python: str, env: Mapping[str, str], check: Callable[[], object]
     ) -> None:
         self._options = options
         self._site = site

@@ -13,10 +13,11 @@ from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.processes import die_with_parent, redirect
 from slurm_launch.core.step import StepSpec
+from slurm_launch.core.wire import line
 from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
 from slurm_launch.rank.identity import Identity
 from slurm_launch.rank.install import Site
-from slurm_launch.rank.uplink import ENDING_SIGNALS, line
+from slurm_launch.rank.uplink import ENDING_SIGNALS
 
 
 def start_rank(step: StepSpec, identity: Identity, inbox: str, log: int) -> NoReturn:

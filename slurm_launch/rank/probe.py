@@ -47,11 +47,7 @@ def _allreduce() -> str:
             try:
                 # MPICH's line to Slurm is an inherited descriptor.
                 reply = subprocess.run(
-                    [python, "-c", _ALLREDUCE],
-                    capture_output=True,
-                    errors="replace",
-                    timeout=60,
-                    close_fds=False,
+                    [python, "-c", _ALLREDUCE], capture_output=True, errors="replace", timeout=60, close_fds=False
                 )
             except subprocess.TimeoutExpired:
                 return "no answer in 60s"
@@ -62,11 +58,7 @@ def _allreduce() -> str:
 def probe(directory: Path, node_dir: str) -> None:
     rank, size = int(os.environ["SLURM_LAUNCH_RANK"]), int(os.environ["SLURM_LAUNCH_WORLD_SIZE"])
     root = user_root(node_dir, os.environ)
-    found: dict[str, object] = {
-        "python": platform.python_version(),
-        "root": root,
-        "filesystem": _filesystem(root),
-    }
+    found: dict[str, object] = {"python": platform.python_version(), "root": root, "filesystem": _filesystem(root)}
     witness = Path(root, f"doctor-{directory.parent.name}")
     if rank == 0:
         witness.touch()

@@ -13,7 +13,7 @@ from typing import Any
 from slurm_launch.core.clock import Deadline
 from slurm_launch.core.outcome import LaunchError, Outcome
 from slurm_launch.core.step import StepSpec
-from slurm_launch.core.wire import Lines
+from slurm_launch.core.wire import Lines, line
 
 _CONNECT_PATIENCE = 20.0
 _GO = {"type": "Go"}  # Comes once for each test, so it is known without parsing.
@@ -23,10 +23,6 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 class SupervisorLost(Exception):
     pass
-
-
-def line(kind: str, **fields: object) -> bytes:
-    return json.dumps({"type": kind, **fields}).encode() + b"\n"
 
 
 class Uplink:

@@ -33,19 +33,10 @@ def _add_test(suite: ET.Element, result: Result) -> None:
     message = f"waived: {judged.waive}" if judged.waive else judged.summary
     if judged.status.red:
         _add(
-            case,
-            "failure" if judged.status is Status.FAILED else "error",
-            failure_text(result),
-            message=judged.summary,
+            case, "failure" if judged.status is Status.FAILED else "error", failure_text(result), message=judged.summary
         )
     elif judged.status is Status.XFAILED:
-        _add(
-            case,
-            "skipped",
-            failure_text(result) if judged.findings else "",
-            type="pytest.xfail",
-            message=message,
-        )
+        _add(case, "skipped", failure_text(result) if judged.findings else "", type="pytest.xfail", message=message)
     elif judged.status in (Status.SKIPPED, Status.NOT_RUN):
         _add(case, "skipped", type="pytest.skip", message=message)
     elif message:

@@ -60,6 +60,11 @@ class Ledger:
         last = self.last
         return bool(last and last.conclusion and last.conclusion.retry and last.attempt <= self.info.retries)
 
+    @property
+    def dead_nodes(self) -> list[str]:
+        conclusions = (start.conclusion for start in self.starts.values())
+        return sorted({node for conclusion in conclusions if conclusion for node in conclusion.dead_nodes})
+
     def open_start(self, attempt: int, restart: int) -> Start:
         return self.starts.setdefault((attempt, restart), Start(attempt, restart))
 

@@ -210,6 +210,12 @@ class Cluster:
     def jobs(self):
         return self.check("head", "squeue", "-h", "-o", "%i %T").splitlines()
 
+    def start_requeued(self, job):
+        """Skip the two minutes that it would pend for."""
+        until(lambda: f"{job} PENDING" in self.jobs())
+        # Not at once: Slurm kills a job that starts again in the second of its requeue.
+        self.check("head", "scontrol", "update", f"job={job}", "starttime=now+3")
+
     def processes(self, host):
         """Command lines by process id, of all that runs in a host's network."""
         network, found = os.readlink(f"/proc/{self._pids[host]}/ns/net"), {}

@@ -100,13 +100,8 @@ def test_markers_from_an_earlier_step_or_from_before_a_requeue_open_nothing(slur
     )
     job = slurm.spawn("sbatch", "--parsable", "-N2", "job.sh").wait(0).output.strip()
     if again == "requeue":
-        until(
-            lambda: (
-                list(slurm.dir.glob(".slurm-launch/exec/*/*/decided/*")) and f"{job} PENDING" in slurm.cluster.jobs()
-            )
-        )
-        # Not at once: Slurm kills a job that starts again in the second of its requeue.
-        slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now+3")
+        until(lambda: list(slurm.dir.glob(".slurm-launch/exec/*/*/decided/*")))
+        slurm.cluster.start_requeued(job)
     until(lambda: (slurm.dir / "second").exists() and lines(slurm, "second"), 150)
     assert lines(slurm, "second") == ["status 11"]
     assert not (slurm.dir / "ran").exists()

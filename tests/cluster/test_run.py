@@ -219,3 +219,28 @@ def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
 def test_a_failed_sweep_only_warns(local):
     run = local.run("--", "sh", "-c", 'rm "$SLURM_LAUNCH_PREFIX/in-use"', shape=())
     assert "could not sweep" in run.result["warnings"][0]
+
+
+def test_once_a_rank_has_exited_the_default_limit_bounds_the_others(local):
+    impatient = "from slurm_launch import cli; from slurm_launch.core.run_options import RunOptions as O; O.test_timeout.default = '1'; cli.program()"
+    command = "sleep 2; [ $SLURM_LAUNCH_RANK = 0 ] || sleep 500"
+    run = local.spawn("python", "-c", impatient, "run", "--local", "-N2", "--", "sh", "-c", command).wait(1)
+    assert "timed out after 1s: rank 1 on node2 did not finish" in run.output
+
+
+def test_a_detached_local_run_holds_none_of_its_callers_pipes(local):
+    local.spawn("sh", "-c", "slurm-launch run --local --detach --run-dir=run -- sleep 500 2>&1 7>&1 | cat").wait(0)
+    assert "state: running" in local.tool("status", "run").output
+    local.tool("cancel", "run")
+
+
+def test_a_program_that_calls_main_is_not_forked_and_goes_on(local):
+    program = "import os; from slurm_launch.cli import main; os.fork = None; print('code', main(['run', '--local', '--', 'false']))"
+    assert local.spawn("python", "-c", program).wait(0).output.endswith("code 1\n")
+
+
+def test_a_run_that_cannot_be_staged_leaves_no_supervisor(local):
+    local.write("taken/file", "")
+    assert "is not empty" in local.tool("run", "--local", "--run-dir=taken", "--", "true", expect=4).output
+    until(lambda: not local.strays())
+    assert os.listdir(local.dir / "taken") == ["file"]

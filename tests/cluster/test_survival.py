@@ -94,9 +94,7 @@ def test_a_requeued_job_keeps_its_logs_and_its_verdicts(slurm):
     run = start_and_wait(slurm, "--sbatch-arg=--requeue", "--retries=0", "--env=FAIL=1")
     job = job_of(run)
     slurm.cluster.check("head", "scontrol", "requeue", job)
-    until(lambda: f"{job} PENDING" in slurm.cluster.jobs())
-    # Not at once: Slurm kills a job that starts again in the second of its requeue.
-    slurm.cluster.check("head", "scontrol", "update", f"job={job}", "starttime=now+3")
+    slurm.cluster.start_requeued(job)
     assert run.wait(1, timeout=200).counts == {"passed": 2, "failed": 1}
     assert [(attempt["job_id"], attempt["restart"]) for attempt in run.result["attempts"]] == [(job, 0), (job, 1)]
     assert "requeued" in run.result["attempts"][0]["reason"]
@@ -188,6 +186,32 @@ def test_detach_then_cancel(site):
     (run.dir / "junit.xml").unlink()
     site.tool("report", run.dir, expect=2)
     assert run.cases["test_before"][0] == "passed"
+
+
+def test_a_duplicate_job_that_lands_late_runs_nothing(slurm):
+    run = slurm.run("--", "sh", "-c", "echo once >> ran", shape=())
+    result = run.result
+    slurm.spawn("sbatch", "--wait", run.dir / "attempts/1/job.sbatch").wait(2)
+    assert "belongs to another job" in run.logs("job-1.log")
+    assert ran(slurm) == ["once"] and run.result == result
+
+
+def test_a_claim_whose_client_died_before_sbatch_is_given_up_and_retried(slurm):
+    slurm.tool("script", "--run-dir=run", "--", "true")
+    slurm.write("run/attempts/1/claim", "head 1")
+    impatient = "from slurm_launch import cli, client; import slurm_launch.client.submit; client.submit.CLAIM_STALE = 1; cli.program()"
+    run = slurm.spawn("python", "-c", impatient, "attach", "run", run_dir=slurm.dir / "run").wait(0)
+    first, second = run.result["attempts"]
+    assert "was to submit the job has not" in first["reason"] and second["outcome"] == "passed"
+
+
+def test_a_client_that_cannot_read_the_journal_cancels_its_job(slurm):
+    run = start_and_wait(slurm)
+    until(lambda: len(run.events("Running")) == 2)
+    with (run.dir / "attempts/1/journal-0.jsonl").open("a") as journal:
+        print("not JSON " * 1000, file=journal)
+    assert "journal-0.jsonl is damaged" in run.wait(12).result["cause"]
+    until(lambda: not slurm.cluster.jobs())
 
 
 def test_a_pending_job_says_why_and_is_bounded(slurm):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pytest_split.algorithms import Algorithms
 
 from slurm_launch.job.messages import Item
+from slurm_launch.job.places import spread
 from slurm_launch.job.shards import shard
-from slurm_launch.job.steps import spread
 
 PAIR = {"shape": ("-N2",)}
 

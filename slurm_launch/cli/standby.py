@@ -1,6 +1,7 @@
 """With no batch job, the supervisor can be a fork of the client, which has most of its imports done."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -39,10 +40,18 @@ def _stand_by(attempt: AttemptDir, waiting: int) -> NoReturn:
         os.dup2(waiting, 0)
         # A run that is detached must hold none of the pipes or locks of the client's caller.
         os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-        for module in ("job.supervisor", "report.publish"):
-            import_module(f"slurm_launch.{module}")
+        _import_ahead()
         if os.read(0, 1):
             redirect(os.open(attempt.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
             leave(main(["_supervise", str(attempt.run.path), str(attempt.number)]))
     finally:
         os._exit(1)
+
+
+def _import_ahead() -> None:
+    # The project's own html.py or resource.py must not stand in for Python's.
+    projects = {sys.path[0], *map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))}
+    sys.path.sort(key=projects.__contains__)
+    with suppress(Exception):  # It comes up again once there is a log to tell it to.
+        import_module("slurm_launch.job.supervisor")
+        import_module("slurm_launch.report.publish")

@@ -27,7 +27,8 @@ def start(request: Request, console: Console, when_staged: Callable[[], None] = 
     run, options, interrupts = request.run, request.spec.options, Interrupts()
     try:
         stage(request)
-        when_staged()
+        if not interrupts.since:
+            when_staged()
         if options.ssh:
             from slurm_launch.client.remote import upload
 

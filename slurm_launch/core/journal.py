@@ -32,13 +32,15 @@ class JournalWriter:
         self._entries.append(entry)
         return entry
 
-    def flush(self) -> None:
+    def flush(self, durably: bool = False) -> None:
         """What a full disk refuses stays pending, so the file never has a gap."""
         self._pending += b"".join(encode(event, type=type(event).__name__, at=at) for at, event in self._entries)
         self._entries.clear()
         try:
             while self._pending:
                 del self._pending[: os.write(self._descriptor, self._pending)]
+            if durably:
+                os.fsync(self._descriptor)
             # NFS sends the data, and reports a full disk, only when a descriptor is closed.
             os.close(os.dup(self._descriptor))
         except OSError as error:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from slurm_launch.backends.base import Allocation
 from slurm_launch.core.background import Background
 from slurm_launch.core.clock import Deadline
-from slurm_launch.core.events import Alive, Concluded, Event, Judged
+from slurm_launch.core.events import Alive, Concluded, Event, Judged, Problem
 from slurm_launch.core.journal import JournalWriter
 from slurm_launch.core.rundir import AttemptDir
 from slurm_launch.core.spec import Spec
@@ -67,16 +67,17 @@ class Runtime:
 
     def record(self, event: Event) -> None:
         self.ledger.add(self._start, self.journal.add(event))
-        if isinstance(event, Judged) and event.status.red:
-            self.flush()  # If this node dies, a retry may repeat a pass, but must not erase a failure.
+        if isinstance(event, Problem | Concluded) or (isinstance(event, Judged) and event.status.red):
+            # If this node dies, a retry may repeat a pass, but must not erase a failure. Only sbatch is retried.
+            self.flush(durably=self.ledger.info.backend == "slurm")
         elif not self._flush_due:
             self._flush_due = Deadline(_FLUSH_DELAY)
 
-    def flush(self) -> None:
+    def flush(self, durably: bool = False) -> None:
         """Never raises, so that teardown goes on. The watchdog ends the attempt."""
         self._flush_due = None
         try:
-            self.journal.flush()
+            self.journal.flush(durably)
         except OSError as error:
             self.disk_error = error
 

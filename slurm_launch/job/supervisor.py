@@ -58,7 +58,6 @@ class Supervisor:
         runtime.guards = []
         # The verdict goes to disk before teardown, which Slurm may not leave time for.
         runtime.record(conclusion)
-        runtime.flush()
         verdict = decide(runtime.ledger)
         reported = self._report(verdict) and not conclusion.provisional
         warnings = len(runtime.ledger.warnings)

@@ -244,3 +244,10 @@ def test_a_run_that_cannot_be_staged_leaves_no_supervisor(local):
     assert "is not empty" in local.tool("run", "--local", "--run-dir=taken", "--", "true", expect=4).output
     until(lambda: not local.strays())
     assert os.listdir(local.dir / "taken") == ["file"]
+
+
+def test_a_projects_modules_do_not_stand_in_for_those_of_the_supervisor(local):
+    local.write("resource.py", "")
+    local.write("lib/html.py", "")
+    words = ("python", "-m", "slurm_launch", "run", "--local", "--mpi=none", "--", "true")
+    assert "passed (exit 0)" in local.spawn(*words, env={"PYTHONPATH": "lib"}).wait(0).output

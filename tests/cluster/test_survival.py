@@ -110,6 +110,8 @@ def test_the_controller_may_stop_and_start_mid_run(disposable):
     disposable.cluster.start_controller()
     assert run.wait(1).counts == {"passed": 4, "failed": 1}
     assert len(run.result["attempts"]) == 1
+    # A slurmstepd that found the controller away tries again only after a minute.
+    until(lambda: not disposable.strays(), 150, disposable.strays)
 
 
 def test_the_report_is_finished_before_the_time_limit(slurm):

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from statistics import median
+from statistics import mean, median
 
 from tests import supplies
 from tests.site import TWO_BY_TWO
@@ -30,8 +30,8 @@ def timed(site, words, env=None):
     return seconds
 
 
-def side_by_side(site, rounds, *commands, env=None, scatter=0):
-    """Medians. The commands take turns, after one round that warms the caches.
+def in_turns(site, rounds, *commands, env=None, scatter=0):
+    """Each command's times. The commands take turns, after one round that warms the caches.
 
     Slurm starts jobs on a tick. `scatter` spreads each command's rounds evenly over that many seconds of it.
     """
@@ -42,7 +42,11 @@ def side_by_side(site, rounds, *commands, env=None, scatter=0):
         return timed(site, words, env)
 
     times = [[turn(number, words) for words in commands] for number in range(rounds + 1)]
-    return [median(column) for column in zip(*times[1:], strict=True)]
+    return list(zip(*times[1:], strict=True))
+
+
+def side_by_side(site, rounds, *commands, env=None):
+    return list(map(median, in_turns(site, rounds, *commands, env=env)))
 
 
 def allocate(site, *shape):
@@ -59,7 +63,7 @@ def in_allocation(site):
     suite = ["pytest", *(f"test/test_{name}.py" for name in ("cco_obj", "p2p_obj", "comm", "group"))]
     bare, ours = side_by_side(
         site,
-        9,
+        31,
         ["srun", "--mpi=pmix", *suite],
         ["slurm-launch", "run", "--in-allocation", "--", *suite],
         env=allocate(site, "-N2"),
@@ -79,16 +83,19 @@ def submit_to_exit(site):
         assert executor.submit(pytest.main, []).results() == [0] * 4
         """,
     )
-    ours, sbatch, submitit = side_by_side(
+    ours, sbatch, submitit = in_turns(
         site,
-        9,
+        20,
         ["slurm-launch", "run", *TWO_BY_TWO, "--", "pytest"],
         ["sbatch", "--wait", *TWO_BY_TWO, "--wrap", "srun --mpi=pmix pytest"],
         ["python", "with_submitit.py"],
         scatter=1,
     )
-    yield f"{ours:.2f}s against sbatch --wait's {sbatch:.2f}s: {ours / sbatch:.2f}x (target: below 1)"
-    yield f"{ours:.2f}s against submitit's {submitit:.2f}s: {ours / submitit:.2f}x (target: below 1)"
+    # Both poll, so their times come in steps, and a median alone shows only which step is more common.
+    for name, theirs in (("sbatch --wait", sbatch), ("submitit", submitit)):
+        for average in (median, mean):
+            us, them = average(ours), average(theirs)
+            yield f"{average.__name__} {us:.2f}s against {name}'s {them:.2f}s: {us / them:.2f}x (target: below 1)"
 
 
 def warm_exec(site):

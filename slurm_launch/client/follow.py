@@ -48,8 +48,7 @@ class Follower:
         self._lookout.console.say(f"attempt {start.attempt} ended: {start.conclusion.reason}; {again}")
         return run.attempt(start.attempt + 1)
 
-    def _look_at(self, attempt: AttemptDir) -> Start | None:
-        self._lookout.look()
+    def _start_of(self, attempt: AttemptDir) -> Start | None:
         start = self._ledger.last
         return start if start and start.attempt == attempt.number else None
 
@@ -59,7 +58,8 @@ class Follower:
         watched = lookout.quiet_for = Deadline(0)
         queue_limit = options.queue_timeout or float("inf")
         while True:
-            start = self._look_at(attempt)
+            lookout.look()
+            start = self._start_of(attempt)
             closed = bool(start and start.closed)
             if is_over(self._ledger) or attempt.ending():
                 if lookout.cancelled and not job.host:
@@ -108,9 +108,14 @@ class Follower:
         self._told = news
 
     def _settle(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> None:
+        def closed() -> bool:
+            self._lookout.look()
+            start = self._start_of(attempt)
+            return bool(start and start.closed)
+
         explained = status.ending() or job.host or is_listed(attempt.orphan_marker)
-        wait_until(lambda: (start := self._look_at(attempt)) and start.closed, 0 if explained else _LAST_FILE)
-        start = self._look_at(attempt)
+        wait_until(closed, 0 if explained else _LAST_FILE)
+        start = self._start_of(attempt)
         if is_over(self._ledger):
             return
         conclusion = start.conclusion if start else None

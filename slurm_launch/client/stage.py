@@ -77,12 +77,13 @@ def _bytecode(source: str) -> bytes:
 
 
 def _stage_plugins(directory: Path) -> None:
-    (directory / "__pycache__").mkdir(parents=True)
+    home = f"{_home('slurm_launch')}/plugin"
+    compiled = directory / "__pycache__" / f"_slurm_launch_lockstep.{sys.implementation.cache_tag}.pyc"
+    compiled.parent.mkdir(parents=True)
+    write_atomically(compiled, _bytecode(f"{home}/lockstep.py"))
     write_atomically(directory / "_slurm_launch_plugin.py", _PLUGIN)
     for name in ("lockstep", "combine"):
-        source, staged = f"{_home('slurm_launch')}/plugin/{name}.py", f"_slurm_launch_{name}"
-        write_atomically(directory / f"{staged}.py", read_listed(source))
-        write_atomically(directory / f"__pycache__/{staged}.{sys.implementation.cache_tag}.pyc", _bytecode(source))
+        write_atomically(directory / f"_slurm_launch_{name}.py", read_listed(f"{home}/{name}.py"))
 
 
 def _zipapp(packages: list[str]) -> bytes:

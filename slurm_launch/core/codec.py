@@ -9,15 +9,11 @@ from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
-_NESTED = (tuple, Enum)
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    return {
-        name: _plain(value) if isinstance(value, _NESTED) else value
-        for name, value in zip(record._fields, record, strict=True)
-    }
+    return dict(zip(record._fields, map(_plain, record), strict=True))
 
 
 def _plain(value: Any) -> Any:
@@ -57,8 +53,7 @@ def _decoder(kind: Any) -> Decoder:
         fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
         return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
     if isinstance(kind, type) and issubclass(kind, Enum):
-        members = {member.name: member for member in kind}
-        return lambda data: members[data.upper()]
+        return lambda data: kind[data.upper()]
     if kind in (int, float, str, bool):
         return cast(Decoder, kind)
     return lambda data: data

@@ -28,7 +28,7 @@ def judge_exit_codes(runtime: Runtime, steps: Steps, watchdog: Watchdog) -> None
 
 def _watch(runtime: Runtime, crew: Crew) -> Incident | None:
     """After one rank has failed, the others get the grace."""
-    options, testers = runtime.spec.options, set(range(crew.testers))
+    options, testers = runtime.options, set(range(crew.testers))
 
     def culprit() -> int | None:
         lost = min(crew.lost - crew.exits.keys(), default=None)

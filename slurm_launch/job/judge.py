@@ -49,7 +49,7 @@ class Judge:
         self._steps = steps
         self._watchdog = watchdog
         self._role = runtime.spec.judged
-        self._options = runtime.spec.options
+        self._options = runtime.options
 
     def run(self) -> None:
         runtime, role = self._runtime, self._role

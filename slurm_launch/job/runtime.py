@@ -44,17 +44,18 @@ class Runtime:
         self.run = attempt.run
         self.restart = restart
         self.spec = spec
+        self.options = spec.options  # Each use of that parses them anew.
         self.allocation = allocation
         self.ledger = ledger
         self.file_limit = _raise_file_limit()
-        self.hub = Hub(allocation.listen_on, spec.token, spec.options.heartbeat_timeout, self.file_limit // 4)
+        self.hub = Hub(allocation.listen_on, spec.token, self.options.heartbeat_timeout, self.file_limit // 4)
         self.crews: dict[str, Crew] = {}
         self.ended: list[Crew] = []  # Their srun may still be on its way out.
         self.guards: list[Callable[[], None]] = []
         self.signal = ""
         self.journal = JournalWriter(attempt.journal(restart))
         self.disk_error: OSError | None = None
-        self._next_alive = Deadline(spec.options.heartbeat_timeout)
+        self._next_alive = Deadline(self.options.heartbeat_timeout)
         self._flush_due: Deadline | None = None
         self._start = ledger.open_start(attempt.number, restart)
         signal.set_wakeup_fd(self.hub.waker.fileno(), warn_on_full_buffer=False)
@@ -83,7 +84,7 @@ class Runtime:
 
     def turn(self, timeout: float = TICK) -> None:
         if self._next_alive.passed:
-            self._next_alive = Deadline(self.spec.options.heartbeat_timeout)
+            self._next_alive = Deadline(self.options.heartbeat_timeout)
             self.record(Alive())
         if self._flush_due and self._flush_due.passed:
             self.flush()

@@ -91,7 +91,7 @@ class Steps:
             hosts=list(runtime.allocation.names),
             port=runtime.hub.port,
             token=runtime.spec.token,
-            patience=runtime.spec.options.heartbeat_timeout,
+            patience=runtime.options.heartbeat_timeout,
             given=given,
             directory=info.directory,
             command=list(map(fill_in, role.command)),
@@ -102,7 +102,7 @@ class Steps:
             plugins=str(run.plugins) if wish.pytest else "",
             coverage=str(run.coverage),
             scrub=options.scrub_mpi_env,
-            artifacts=list(runtime.spec.options.artifacts),
+            artifacts=list(runtime.options.artifacts),
             artifacts_dir=str(run.artifacts),
             orphan_marker=str(runtime.attempt.orphan_marker),
         )

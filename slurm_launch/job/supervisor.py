@@ -28,9 +28,9 @@ _LAUNCHER_PATIENCE = 2.0
 def supervise(attempt: AttemptDir) -> Outcome:
     run = attempt.run
     spec, ledger = run.spec(), Ledger(run)
-    batch = ledger.info.backend == "slurm"
+    options, batch = spec.options, ledger.info.backend == "slurm"
     try:
-        allocation: Allocation = LocalAllocation(spec.options) if spec.options.local else SlurmAllocation(spec.options)
+        allocation: Allocation = LocalAllocation(options) if options.local else SlurmAllocation(options)
     except LaunchError as error:
         return attempt.end(Concluded(error.outcome, str(error))).outcome
     job = allocation.job if batch else process_ref(os.getpid())

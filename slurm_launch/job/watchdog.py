@@ -71,7 +71,7 @@ class Watchdog:
         self._next_question = Deadline(_ASK_AGAIN if status.phase is not Phase.UNKNOWN else 10)
         if status.phase is Phase.UNKNOWN:
             return
-        if not self._answered and status.queued is not None and not self._runtime.spec.options.in_allocation:
+        if not self._answered and status.queued is not None and not self._runtime.options.in_allocation:
             self._runtime.record(Queued(status.queued))
         self._answered, self._time_up = True, None
         if status.time_left is not None:
@@ -132,6 +132,6 @@ class Watchdog:
             return bool(runtime.signal) or len(present | stewards.lost) == len(stewards.hosts)
 
         # The hub gives up on a silent steward after --heartbeat-timeout.
-        runtime.wait(settled, 2 * runtime.spec.options.heartbeat_timeout)
+        runtime.wait(settled, 2 * runtime.options.heartbeat_timeout)
         absent = [node for rank, node in enumerate(stewards.hosts) if rank in stewards.lost or rank not in present]
         return dict(stewards.remains), absent

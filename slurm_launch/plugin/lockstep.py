@@ -282,6 +282,8 @@ class RankPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         subtest = hasattr(report, "context")
         if report.sections:
+            # pytest would print a failure's output once more, however long it is.
+            report.sections = [(title, _clip(text, _MAX_LOGGED)) for title, text in report.sections]
             self._log_output(report, subtest)
         status = _status_of(report)
         if subtest and not report.failed:
@@ -318,8 +320,6 @@ class RankPlugin:
         )
 
     def _log_output(self, report: pytest.TestReport, subtest: bool) -> None:
-        # pytest would print a failure's output once more, however long it is.
-        report.sections = [(title, _clip(text, _MAX_LOGGED)) for title, text in report.sections]
         # Each phase's report repeats the sections of those before it. A subtest's has only its own.
         fresh = report.sections if subtest else report.sections[self._sections_logged :]
         if not subtest:

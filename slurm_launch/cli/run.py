@@ -1,4 +1,7 @@
-"""The commands that make a run: `run`, `rerun`, and the dry forms `script` and `shard`."""
+"""The commands that make a run: `run`, `rerun`, and the dry forms `script` and `shard`.
+
+What stages and follows a run is imported late, so that a forked supervisor can do its own imports meanwhile.
+"""
 
 import os
 import shlex
@@ -9,17 +12,12 @@ from contextlib import chdir
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.cli.arguments import parse
 from slurm_launch.cli.standby import supervisor_on_standby
-from slurm_launch.client.console import Console
 from slurm_launch.client.junit_paths import remove_old_junit
 from slurm_launch.client.request import Request, configure, own_job, resolve
-from slurm_launch.client.session import run_quietly, start
-from slurm_launch.client.stage import stage
-from slurm_launch.client.submit import save_environment
 from slurm_launch.core.names import plural
 from slurm_launch.core.options import Raw, Trait
 from slurm_launch.core.outcome import Outcome, UsageError
 from slurm_launch.core.run_options import ConfigOptions, RunOptions
-from slurm_launch.report.text import summary_text
 
 
 def _request(name: str, words: Sequence[str]) -> Request:
@@ -27,16 +25,24 @@ def _request(name: str, words: Sequence[str]) -> Request:
     return resolve(configure(flags, command), flags)
 
 
+def _start(request: Request, when_staged: Callable[[], None] = lambda: None) -> Outcome:
+    from slurm_launch.client.console import Console
+    from slurm_launch.client.session import start
+
+    return start(request, Console(), when_staged)
+
+
 def run(words: Sequence[str]) -> Outcome:
-    return start(_request("run", words), Console())
+    return _start(_request("run", words))
 
 
 def run_forking(words: Sequence[str]) -> Outcome:
     return _start_forking(_request("run", words))
 
 
-def rerun(words: Sequence[str], begin: Callable[[Request], Outcome] = lambda new: start(new, Console())) -> Outcome:
+def rerun(words: Sequence[str], begin: Callable[[Request], Outcome] = _start) -> Outcome:
     from slurm_launch.cli.runs import run_named
+    from slurm_launch.client.console import Console
     from slurm_launch.client.inspection import finished
     from slurm_launch.client.rerun import rerun_request
 
@@ -66,12 +72,15 @@ def rerun_forking(words: Sequence[str]) -> Outcome:
 def _start_forking(request: Request) -> Outcome:
     options = request.spec.options
     if request.info.backend == "slurm" or options.ssh or options.python:
-        return start(request, Console())
+        return _start(request)
     with supervisor_on_standby(request.run.attempt(1)) as staged:
-        return start(request, Console(), staged)
+        return _start(request, staged)
 
 
 def script(words: Sequence[str]) -> Outcome:
+    from slurm_launch.client.stage import stage
+    from slurm_launch.client.submit import save_environment
+
     request = _request("script", words)
     if request.info.backend != "slurm" or request.spec.options.ssh:
         raise UsageError(
@@ -86,6 +95,10 @@ def script(words: Sequence[str]) -> Outcome:
 
 def shard(words: Sequence[str]) -> Outcome:
     import tempfile
+
+    from slurm_launch.client.console import Console
+    from slurm_launch.client.session import run_quietly
+    from slurm_launch.report.text import summary_text
 
     flags, command = parse("shard", words, [RunOptions, ConfigOptions], "-- COMMAND...")
     config = configure(flags, command)

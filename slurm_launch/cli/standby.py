@@ -4,18 +4,21 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from typing import NoReturn
 
 from slurm_launch.backends.local import process_ref
 from slurm_launch.cli import leave, main
+from slurm_launch.cli.internal import import_supervisor
 from slurm_launch.core.processes import redirect
 from slurm_launch.rundir.paths import AttemptDir
 
 
 @contextmanager
 def supervisor_on_standby(attempt: AttemptDir) -> Iterator[Callable[[], None]]:
-    """It imports the rest while the client stages. Yields what starts it; without that, it ends."""
+    """Fork a supervisor, which finishes its imports while the client stages.
+
+    Yields the function that starts it. If that is never called, the fork exits.
+    """
     waiting, go = os.pipe()
     pid = os.fork()
     if not pid:
@@ -52,6 +55,5 @@ def _import_ahead() -> None:
     # The project's own html.py or resource.py must not stand in for Python's.
     projects = {sys.path[0], *map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))}
     sys.path.sort(key=projects.__contains__)
-    with suppress(Exception):  # It comes up again once there is a log to tell it to.
-        import_module("slurm_launch.job.supervisor")
-        import_module("slurm_launch.report.publish")
+    with suppress(Exception):  # An import error recurs in `main`, when output goes to the job's log.
+        import_supervisor()

@@ -5,8 +5,10 @@ import io
 import marshal
 import os
 import shlex
+import struct
 import sys
 import zipfile
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 
 from slurm_launch.client.request import Request
@@ -33,6 +35,7 @@ done
 echo "slurm-launch: there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
 exit 4
 """
+_NEVER_STAGED = "slurm_launch/history/"
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 
@@ -68,7 +71,12 @@ def _home(package: str) -> str:
 
 
 def _bytecode(source: str) -> bytes:
-    """From the installation's own cache. A node with another Python ignores it, and compiles."""
+    """From the installation's own cache if that is fresh. A node with another Python ignores it, and compiles."""
+    status = os.stat(source)
+    header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
+    with suppress(OSError), open(importlib.util.cache_from_source(source), "rb") as cached:
+        if cached.read(len(header)) == header:
+            return _UNCHECKED_PYC + cached.read()
     return _UNCHECKED_PYC + marshal.dumps(SourceFileLoader("", source).get_code(""))
 
 
@@ -81,7 +89,7 @@ def _modules(package: str) -> dict[str, str]:
 
 def _stage_code(run: RunDir, installs: bool) -> None:
     """As archives, in which pytest finds nothing to collect and nothing to compile anew on every rank."""
-    ours = _modules("slurm_launch")
+    ours = {name: source for name, source in _modules("slurm_launch").items() if not name.startswith(_NEVER_STAGED)}
     prefix = "slurm_launch/plugin/"
     plugin = {
         f"_slurm_launch_plugin/{name[len(prefix) :]}": ours.pop(name) for name in list(ours) if name.startswith(prefix)

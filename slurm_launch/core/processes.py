@@ -33,6 +33,15 @@ def let_parent_trace() -> None:
     _prctl(_PR_SET_PTRACER, os.getppid())
 
 
+def never_preempt() -> None:
+    """Let this process wait for a free CPU when it wakes. Children inherit that, so call it after the fork.
+
+    A parent that preempts the supervisor halfway through sending an order delays every rank that has yet to get it.
+    """
+    with suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def path_for_descendants(descriptor: int) -> str:
     return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
 

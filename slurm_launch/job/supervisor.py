@@ -8,6 +8,7 @@ import sys
 import traceback
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 from slurm_launch.backends import slurm_commands
 from slurm_launch.backends.base import Allocation
@@ -39,6 +40,7 @@ _SWEEP_PATIENCE = 300.0
 _CONTAINER_REMOVAL = 120.0
 _LAUNCHER_PATIENCE = 2.0
 _DISK_PATIENCE = 600.0
+_LAUNCH_TIME = 0.4  # By then the first steps have usually been launched.
 _HURRIED = (Outcome.CANCELLED, Outcome.INFRASTRUCTURE, Outcome.TIME_LIMIT)
 
 
@@ -160,7 +162,7 @@ class Supervisor:
         try:
             try:
                 watchers = (self._watcher.watch(), self._limits.watch(), self._services.watch())
-                await first_to_end(self._keep_agents(), *watchers, self._judge())
+                await first_to_end(self._keep_agents(), self._import_reports(), *watchers, self._judge())
             except Halt as halt:
                 return await self._pool.add_running_tests(halt.conclusion)
         except (LaunchError, OSError) as caught:
@@ -175,6 +177,12 @@ class Supervisor:
 
     async def _keep_agents(self) -> None:
         await self._starter.start_agents()
+        await for_ever()
+
+    async def _import_reports(self) -> None:
+        """Neither at the start nor at the end, when ranks or the client would wait for it."""
+        await asyncio.sleep(_LAUNCH_TIME)
+        await off_loop(partial(import_module, "slurm_launch.report.publish"))
         await for_ever()
 
     async def _judge(self) -> None:

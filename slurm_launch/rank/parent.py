@@ -67,6 +67,7 @@ class Parent:
         self._uplink.watch_signals(self._reap)
         try:
             self._start_command()
+            processes.never_preempt()
             self._uplink.start_heartbeat(_BEAT_PAUSE)
             self._serve()
         except SupervisorLost:

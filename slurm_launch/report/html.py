@@ -20,6 +20,7 @@ from slurm_launch.report.timeline import timeline_html
 from slurm_launch.report.utilisation import utilisation_text, worlds_of
 from slurm_launch.report.verdict import Result, Verdict, conclusion_of
 from slurm_launch.rundir.events import Blame, Finding
+from slurm_launch.rundir.paths import RunDir
 
 # These bound the page's size, whatever the suite's.
 MAX_DETAILED = 200
@@ -47,11 +48,11 @@ def report_html(verdict: Verdict, directory: Path) -> str:
     """`directory` is where the page goes. Links to logs are relative to it."""
 
     @cache
-    def relative(log: Path) -> str:
-        return quote(os.fsencode(os.path.relpath(log, directory)))
+    def link_to(run: RunDir, step: str, rank: int) -> str:
+        return quote(os.fsencode(os.path.relpath(run.rank_log(step, rank), directory)))
 
     def log_link(result: Result, rank: int) -> str:
-        return relative(result.ledger.run.rank_log(result.judged.step, rank))
+        return link_to(result.ledger.run, result.judged.step, rank)
 
     notable = sorted((result for result in verdict.results if not is_plain(result)), key=_urgency)
     with_evidence = [result for result in notable if _has_evidence(result)]

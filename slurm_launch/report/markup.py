@@ -1,5 +1,6 @@
 """Build HTML in which a plain string is always text."""
 
+from functools import lru_cache
 from html import escape
 
 from slurm_launch.report.text import printable
@@ -9,19 +10,22 @@ class Markup(str):
     """Already HTML."""
 
 
+@lru_cache(256, typed=True)  # A page has the same few colours and sizes thousands of times.
 def _attribute(keyword: str, value: object) -> str:
     name = keyword.rstrip("_").replace("_", "-")
     return f' {name}="{escape(printable(str(value)))}"'
 
 
-def _as_html(child: str) -> str:
-    return child if isinstance(child, Markup) else escape(printable(child), quote=False)
-
-
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     """A keyword such as `class_` or `font_size` gives the attribute `class` or `font-size`."""
-    pairs = "".join(_attribute(keyword, value) for keyword, value in attributes.items())
-    return Markup(f"<{name}{pairs}>{''.join(map(_as_html, children))}</{name}>")
+    parts = ["<", name]
+    for keyword, value in attributes.items():
+        parts.append(_attribute(keyword, value))
+    parts.append(">")
+    for child in children:
+        parts.append(child if isinstance(child, Markup) else escape(printable(child), quote=False))
+    parts.append(f"</{name}>")
+    return Markup("".join(parts))
 
 
 def box(x: float, y: float, width: float, height: float, colour: str, tip: str) -> Markup:

@@ -1,6 +1,5 @@
 """From what pytest collected to what this run is to do: list, shard, waives and markers."""
 
-import hashlib
 import json
 import re
 from collections import Counter
@@ -133,6 +132,8 @@ class Chooser:
         return cases
 
     def _shard(self, items: list[Item]) -> list[Item]:
+        import hashlib  # It loads OpenSSL, which a run with no shards can do without.
+
         selection = self._selection
         whole = [(item.id, item.label, selection.durations.get(item.id)) for item in items]
         self.cut_from = hashlib.sha256(ascii(whole).encode()).hexdigest()[:16]

@@ -36,12 +36,12 @@ for rank in range(size):
     links.append(connection.makefile("rwb"))
     send(links[-1:], line("Hello", token=step["token"], step=step["name"], node=hosts[rank], rank=rank, size=size))
 collected = line("Collected", digest="d", mpi_size=size, settings={})
-send(links, line("Installed") + line("Released") + line("Opened") + collected)
+send(links, line("Installed") + line("Released") + line("SessionStarted") + collected)
 for position in range(tests + 1):
-    done = line("Done", position=position, status="passed", duration=0.001, mpi_size=size)
+    done = line("TryFinished", position=position, status="passed", duration=0.001, mpi_size=size)
     for link in links:
-        running = await_order(link, "Run", "Finish")["type"] == "Run"
-        send([link], done if running else line("TornDown") + line("Finished", status=0))
+        running = await_order(link, "RunTest", "FinishSession")["type"] == "RunTest"
+        send([link], done if running else line("FixturesTornDown") + line("SessionFinished", status=0))
 
 supervisor = Path(f"/proc/{os.getppid()}")
 peak = next(row for row in (supervisor / "status").read_text().splitlines() if row.startswith("VmHWM"))

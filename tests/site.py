@@ -14,8 +14,10 @@ from tests import supplies
 from tests.cluster.harness import UID, until
 
 # A traceback through our own code. A test's traceback may be in the output, but it never has such a frame.
+# Its lines may have a prefix, such as "[rank 0] ".
 OUR_TRACEBACK = re.compile(
-    r'Traceback \(most recent call last\):\n(?:  .*\n)*?  File ".*/slurm_launch/|Task exception was never retrieved|INTERNALERROR'
+    r'(?m)^(.*)Traceback \(most recent call last\):\n(?:\1  .*\n)*?\1  File ".*/_?slurm_launch(_plugin)?/'
+    "|Task exception was never retrieved|INTERNALERROR"
 )
 TWO_BY_TWO = ("-N", "2", "--ntasks-per-node", "2")
 # Put before a test file's own text.
@@ -36,6 +38,7 @@ class Command:
 
     def __init__(self, argv, cwd, env, log, run_dir=None):
         self.dir = run_dir
+        self.follows = False  # It sees its run to the end, so its exit code and the run's reports must agree.
         self._log = log
         with log.open("wb") as output:
             self.process = subprocess.Popen(
@@ -53,9 +56,9 @@ class Command:
         assert self.code is not None, f"still running after {timeout}s:\n{self.output}"
         assert expected in (None, self.code), f"exit {self.code}, not {expected}:\n{self.output[-8000:]}"
         assert not OUR_TRACEBACK.search(self.output), self.output
-        for log in self.dir.glob("logs/*.log") if self.dir else ():
-            if "-rank" not in log.name:
-                assert not OUR_TRACEBACK.search(text := log.read_text(errors="replace")), text
+        if self.follows and self.code >= 0 and (self.dir / "result.json").exists():
+            assert self.result["exit_code"] == self.code
+            assert any(kind in ("failure", "error") for kind, _ in self.cases.values()) == bool(self.code), self.cases
         return self
 
     def wait_for(self, text):
@@ -101,11 +104,13 @@ class Command:
 
 def junit_cases(path):
     """Each case's name, to its kind (passed, failure, error or skipped) and text. No name may repeat."""
-    cases = {}
+    cases, seen = {}, set()
     for case in ET.parse(path).iter("testcase"):
+        whole_name = f"{case.get('classname')}.{case.get('name')}"
+        assert whole_name not in seen
+        seen.add(whole_name)
         mark = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
-        name = case.get("name") if case.get("name") not in cases else f"{case.get('classname')}.{case.get('name')}"
-        assert name not in cases
+        name = case.get("name") if case.get("name") not in cases else whole_name
         cases[name] = ("passed", "") if mark is None else (mark.tag, f"{mark.get('message')}\n{mark.text or ''}")
     return cases
 
@@ -114,7 +119,7 @@ class Site:
     """A project's directory, on the cluster's head or, with no cluster, on this machine with --local."""
 
     def __init__(self, directory, product, cluster=None):
-        self.dir = directory
+        self.dir = self._root = directory
         self.bin = product
         self.cluster = cluster
         self.user = False
@@ -171,14 +176,14 @@ class Site:
     def start(self, *words, shape=TWO_BY_TWO, run_dir=None, env=None):
         run_dir = run_dir or self.dir / ".slurm-launch" / f"run{next(self._numbers)}"
         local = () if self.cluster else ("--local",)
-        return self.spawn("slurm-launch", "run", *local, *shape, "--run-dir", run_dir, *words, run_dir=run_dir, env=env)
+        run = self.spawn("slurm-launch", "run", *local, *shape, "--run-dir", run_dir, *words, run_dir=run_dir, env=env)
+        run.follows = "--detach" not in words
+        return run
 
     def run(self, *words, expect=0, **how):
         run = self.start(*words, **how).wait(expect)
-        if (run.dir / "run.json").exists():
-            assert run.result["exit_code"] == run.code
-            red = any(kind in ("failure", "error") for kind, _ in run.cases.values())
-            assert red == bool(run.code), run.cases
+        # Only a run that is refused before it has a directory has no result.
+        assert (run.dir / "result.json").exists() or (run.code and not (run.dir / "run.json").exists())
         return run
 
     def srun(self, *words, expect=0, shape=TWO_BY_TWO, **how):
@@ -186,17 +191,15 @@ class Site:
 
     def strays(self):
         """Jobs and processes that are still there."""
-        if self.cluster:
-            return self.cluster.jobs() + self.cluster.strays()
-        found = []
+        found = self.cluster.jobs() + self.cluster.strays() if self.cluster else []
         for entry in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if f"HOME={self.dir}\0".encode() in (entry / "environ").read_bytes():
-                    found.append((entry / "cmdline").read_bytes())
+                if os.fsencode(f"HOME={self.env['HOME']}\0") in (entry / "environ").read_bytes():
+                    found.append(os.fsdecode((entry / "cmdline").read_bytes()))
         return found
 
     def close(self):
-        """Every test ends by proving that nothing of its runs is left."""
+        """Every test ends by proving that nothing of its runs is left, and that none of their logs has our traceback."""
         for command in self._commands:
             if command.process.poll() is None:
                 command.process.terminate()
@@ -207,3 +210,5 @@ class Site:
             for job in self.cluster.jobs() if self.cluster else ():
                 self.cluster.check("head", "scancel", job.split()[0])
             raise
+        for log in self._root.rglob("logs/*.log"):
+            assert not OUR_TRACEBACK.search(text := log.read_text(errors="replace")), f"{log}:\n{text}"

@@ -19,6 +19,7 @@ from tests.site import Site
 
 CLUSTERS = 4
 TESTS = 12
+MISSED = "it found no target"
 SUITE = f"""
 @pytest.mark.parametrize("n", [pytest.param(n, marks=pytest.mark.launch(ranks=1 + n % 2)) for n in range({TESTS})])
 def test_it(n, tmp_path):
@@ -34,18 +35,22 @@ class Faults:
 
     def __init__(self, site, run, chance):
         self.site, self.cluster, self.run, self.chance = site, site.cluster, run, chance
+        self.landed = True  # False if its target had just ended, or had yet to start.
         began = run.events("Began")[0]
         self.job, self.batch_node, self.node = began["job_id"], began["nodes"][0], chance.choice(began["nodes"])
 
     def _signal(self, node, words, number):
         found = [pid for pid, command in sorted(self.cluster.processes(node).items()) if words in command]
+        self.landed = False
         if found:
             with suppress(ProcessLookupError):
                 os.kill(self.chance.choice(found), number)
+                self.landed = True
 
     def _slurm(self, *words):
         with suppress(AssertionError):  # The job or the step may just have ended.
             return self.cluster.check("head", *words)
+        self.landed = False
         return ""
 
     def kill_srun(self):
@@ -64,6 +69,7 @@ class Faults:
         steps = [
             step for step in self._slurm("squeue", "-h", "-s", "-j", self.job, "-o", "%i").split() if step[-1].isdigit()
         ]
+        self.landed = bool(steps)
         if steps:
             self._slurm("scancel", self.chance.choice(steps))
 
@@ -106,7 +112,8 @@ def trial(site, seed):
     )
     until(lambda: run.events("Began"))
     time.sleep(chance.uniform(0, 7))
-    spoilt = getattr(Faults(site, run, chance), kind)()
+    faults = Faults(site, run, chance)
+    spoilt = getattr(faults, kind)()
     run.wait(timeout=240)
     blamed = {name for name, mark in run.kinds.items() if name.startswith("test_it") and mark in ("failure", "error")}
     assert blamed <= {f"test_it[{broken}]"}, f"a sound test is blamed:\n{run.output}"
@@ -118,7 +125,7 @@ def trial(site, seed):
         90,
         site.strays,
     )
-    return kind, run.result["outcome"], spoilt or bool(site.strays() and not settles(site))
+    return kind, run.result["outcome"] if faults.landed else MISSED, spoilt or bool(site.strays() and not settles(site))
 
 
 def settles(site):
@@ -152,7 +159,10 @@ def main(trials=200, first_seed=0):
             worker.result()
     for (kind, outcome), count in sorted(tally.items()):
         print(f"{count:4} {kind}: {outcome}")
-    return any(outcome == "WRONG" for _, outcome in tally)
+    never_landed = {kind for kind, _ in tally} - {kind for kind, outcome in tally if outcome != MISSED}
+    if never_landed:
+        print(f"never landed: {', '.join(sorted(never_landed))}")
+    return bool(never_landed) or any(outcome == "WRONG" for _, outcome in tally)
 
 
 if __name__ == "__main__":

@@ -20,14 +20,10 @@ class JobRecord(NamedTuple):
         fields = self.fields
         env = {"SLURM_JOB_ID": fields["JobId"], "SLURM_JOB_NODELIST": fields["NodeList"]}
         per_node, cpus_per_task = fields["NtasksPerN:B:S:C"].partition(":")[0], int(fields["CPUs/Task"])
-        tasks = int(fields["NumTasks"]) if fields["NumTasks"].isdecimal() else 0
-        counts = dict.fromkeys(self.cpus, 1)
+        tasks = most_per_node = int(fields["NumTasks"]) if fields["NumTasks"].isdecimal() else 0
         if per_node not in ("0", "*"):
-            env["SLURM_NTASKS_PER_NODE"] = per_node
-        for turn in range(1, int(env.get("SLURM_NTASKS_PER_NODE", tasks))):
-            for node, cpus in self.cpus.items():
-                if sum(counts.values()) < tasks and turn < cpus // cpus_per_task:
-                    counts[node] += 1
+            env["SLURM_NTASKS_PER_NODE"], most_per_node = per_node, int(per_node)
+        counts = self._deal_out(tasks, most_per_node, cpus_per_task)
         env["SLURM_NTASKS"] = str(sum(counts.values()))
         env["SLURM_TASKS_PER_NODE"] = ",".join(map(str, counts.values()))
         if cpus_per_task > 1:
@@ -36,6 +32,17 @@ class JobRecord(NamedTuple):
             if gpus := re.search(r"gpu[:=]((?:[\w.-]+[:=])?\d+)", fields.get(field, "")):
                 env[name] = gpus[1].replace("=", ":")
         return env
+
+    def _deal_out(self, tasks: int, most_per_node: int, cpus_per_task: int) -> dict[str, int]:
+        """Give each node one task, then deal out the rest in turns, to the nodes that have CPUs left."""
+        counts, left = dict.fromkeys(self.cpus, 1), tasks - len(self.cpus)
+        room = {node: min(most_per_node, cpus // cpus_per_task) for node, cpus in self.cpus.items()}
+        for turn in range(1, max(room.values(), default=0)):
+            for node in counts:
+                if left > 0 and turn < room[node]:
+                    counts[node] += 1
+                    left -= 1
+        return counts
 
 
 def parse_record(text: str) -> JobRecord:

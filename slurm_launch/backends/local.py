@@ -36,7 +36,7 @@ class ProcessScheduler:
 
     def submit(self, attempt: AttemptDir, exclude: Sequence[str]) -> JobRef:
         run = attempt.run
-        argv = ["/bin/bash", str(run.launch_script), "_supervise", str(run.path), str(attempt.number)]
+        argv = ["/bin/bash", str(run.launch_script), *attempt.supervisor_arguments]
         self._process = spawn(argv, os.environ, attempt.log)
         return process_ref(self._process.pid)
 

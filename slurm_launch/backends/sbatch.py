@@ -13,11 +13,11 @@ from slurm_launch.core.files import read_user_text, write_atomically
 from slurm_launch.core.names import expand_hostlist
 from slurm_launch.core.options import Trait
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
-from slurm_launch.core.run_options import RunOptions
+from slurm_launch.core.run_options import NodeRange, RunOptions
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import JobRef, RunInfo
 
-SUBMIT_PATIENCE = 600.0
+SUBMIT_TIMEOUT = 600.0
 # sbatch's words for a refusal that passes.
 _FOR_NOW = re.compile(
     r"MaxSubmit|GrpSubmit|temporarily (un|disabled)|try again|I/O error writing script|nodes are busy|Slurm is busy",
@@ -27,19 +27,19 @@ _FOR_NOW = re.compile(
 _OVER_A_LIMIT = re.compile(r"time limit is invalid|Node count specification invalid|violates accounting/QOS policy")
 
 
-def _users_value(options: RunOptions, flag: str, short: str) -> list[str]:
+def _sbatch_arg_value(options: RunOptions, flag: str, short: str) -> str:
     """What --sbatch-arg gives one of sbatch's options, if anything. The last one counts."""
     found: list[str] = re.findall(rf"(?:^|\n)(?:{flag}[=\n]|{short}\n?)(.+)", "\n".join(options.sbatch_arg))
-    return found[-1:]
+    return found[-1] if found else ""
 
 
 def job_name(info: RunInfo, options: RunOptions, attempt: AttemptDir) -> str:
-    """Unique, because a job whose sbatch gave no answer is found by it. To squeue, a comma parts names."""
-    stem = [*_users_value(options, "--job-name", "-J"), "slurm-launch"][0].replace(",", "_")
+    """Unique, because a job whose sbatch gave no answer is found by it. To squeue, a comma separates names."""
+    stem = _sbatch_arg_value(options, "--job-name", "-J").replace(",", "_") or "slurm-launch"
     return f"{stem}-{info.id}-{attempt.number}"
 
 
-def check_expressible(path: str) -> None:
+def check_sbatch_path(path: str) -> None:
     if "\\" in path or "\n" in path:
         raise UsageError(f"Slurm cannot write to a path with a backslash or a line break: {path}")
 
@@ -51,7 +51,7 @@ def _resources(options: RunOptions) -> list[str]:
 
 def _users_excluded(options: RunOptions, directory: str) -> list[str]:
     """To sbatch, a value with a slash is a file of node names."""
-    value = [options.exclude or "", *_users_value(options, "--exclude", "-x")][-1]
+    value = _sbatch_arg_value(options, "--exclude", "-x") or options.exclude or ""
     if "/" in value:
         return re.sub("#.*", "", read_user_text(os.path.join(directory, value))).split()
     return [value] if value else []
@@ -88,7 +88,7 @@ def batch_script(info: RunInfo, options: RunOptions, attempt: AttemptDir, exclud
         else:
             lines[-1] += f" {_directive(word)}"
     # The comment comes after a command, where sbatch has stopped looking for directives.
-    launch = [str(attempt.run.launch_script), "_supervise", str(attempt.run.path), str(attempt.number)]
+    launch = [str(attempt.run.launch_script), *attempt.supervisor_arguments]
     lines += ["", "set -e", "# The supervisor starts this on every rank:"]
     lines += [f"#   {line}" for line in shlex.join(info.command).splitlines()]
     return "\n".join([*lines, f"exec /bin/bash {shlex.join(launch)}", ""])
@@ -100,7 +100,7 @@ def parse_job(output: str) -> JobRef | None:
     return JobRef(*found[-1]) if found else None
 
 
-def exceeds_partition(limits: str, seconds: float | None, nodes: str | None) -> bool:
+def exceeds_partition(limits: str, seconds: float | None, nodes: NodeRange | None) -> bool:
     """`limits` is sinfo's longest time and range of nodes, as in "1:00:00 1-infinite"."""
     found = re.search(r"^([\d:-]+|infinite) (\d+)(?:-(\w+))?\s*$", limits, re.MULTILINE)
     if not found:
@@ -110,8 +110,7 @@ def exceeds_partition(limits: str, seconds: float | None, nodes: str | None) -> 
         return True
     if not nodes:
         return False
-    bounds = [int(bound) for bound in nodes.split("-")]
-    return bounds[-1] < int(found[2]) or (most.isdecimal() and bounds[0] > int(most))
+    return nodes.most < int(found[2]) or (most.isdecimal() and nodes.least > int(most))
 
 
 class SlurmScheduler:
@@ -137,7 +136,7 @@ class SlurmScheduler:
         # Options go on the command line too, because SBATCH_* variables beat #SBATCH lines.
         argv = ["sbatch", "--parsable", *sbatch_options(self._info, self._options, attempt, exclude)]
         env = self._env()
-        deadline = Deadline(self._options.queue_timeout or SUBMIT_PATIENCE)
+        deadline = Deadline(self._options.queue_timeout or SUBMIT_TIMEOUT)
         pause, in_doubt, words = 1.0, False, ""
         while True:
             if not in_doubt:
@@ -166,7 +165,8 @@ class SlurmScheduler:
 
     def _search(self, attempt: AttemptDir) -> tuple[bool, JobRef | None]:
         name = job_name(self._info, self._options, attempt)
-        clusters = [f"--clusters={names}" for names in _users_value(self._options, "--clusters", "-M")]
+        names = _sbatch_arg_value(self._options, "--clusters", "-M")
+        clusters = [f"--clusters={names}"] if names else []
         reply = call(["squeue", *clusters, "-h", "--all", "--states=all", f"--name={name}", "-o", "%A"])
         job = parse_job(reply.stdout)
         if job and (headings := re.findall(r"^CLUSTER: (\S+)", reply.stdout.rpartition(job.id)[0], re.MULTILINE)):

@@ -9,6 +9,7 @@ from slurm_launch.backends.job_record import read_record
 from slurm_launch.backends.slurm_commands import CommandQueries, trace
 from slurm_launch.core.environment import NODE_ROOT, carried_into_container, for_slurm_commands, outside_step
 from slurm_launch.core.names import expand_counts, expand_hostlist
+from slurm_launch.core.options import Trait
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RoleOptions, RunOptions
 from slurm_launch.rundir.spec import JobRef
@@ -35,7 +36,7 @@ def srun_argv(request: LaunchRequest, job_nodes: tuple[str, ...], env: Mapping[s
         argv += [f"--ntasks={len(request.hosts)}", "--distribution=arbitrary", f"--nodelist={','.join(request.hosts)}"]
     elif options:
         argv += [f"--nodes={len(job_nodes)}", f"--nodelist={','.join(job_nodes)}"]
-        argv += [f"--{key}={options.given[key]}" for key in ("ntasks", "ntasks-per-node") if key in options.given]
+        argv += [f"--{key}={raw}" for key, raw in RoleOptions.among(options.given, Trait.SRUN).items()]
     if options:
         if request.all_cpus:  # Slurm would give steps that overlap the same CPUs, so the ranks bind themselves.
             argv += ["--whole", "--cpu-bind=none"]
@@ -87,7 +88,7 @@ def gpu_arguments(request: LaunchRequest, counted: Mapping[str, int], per_task: 
         return ["--overlap", f"--gpus-per-node={min(counts)}" if min(counts) else "--gres=none"], True
     if request.all_gpus:
         raise UsageError("worlds and roles need the same number of GPUs on every node; ask with --gpus-per-node")
-    # No request by node can say this, so the step takes its turn, as bare srun would.
+    # The nodes have different numbers, so ask for the total, without --overlap, as bare srun would.
     return [f"--gpus={sum(counted[node] for node in set(request.hosts or counted))}"], True
 
 
@@ -110,10 +111,9 @@ class SlurmAllocation:
         self.gpus_per_task = "SLURM_GPUS_PER_TASK" in env or "gres/gpu" in env.get("SLURM_TRES_PER_TASK", "")
         borrowed = options.in_allocation or bool(record)
         if borrowed and options.nodes:
-            bounds = [int(bound) for bound in options.nodes.split("-")]
-            if bounds[0] > len(self.nodes):
-                raise UsageError(f"the run needs {bounds[0]} nodes, and the allocation has {len(self.nodes)}")
-            self.nodes = self.nodes[: bounds[-1]]
+            if options.nodes.least > len(self.nodes):
+                raise UsageError(f"the run needs {options.nodes.least} nodes, and the allocation has {len(self.nodes)}")
+            self.nodes = self.nodes[: options.nodes.most]
         self.counted_gpus: Mapping[str, int] = {}
         if self.gpus_per_task or not env.keys().isdisjoint(_JOB_GPUS):
             gpus = (record or read_record(self.job.id)).gpus

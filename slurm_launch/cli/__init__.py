@@ -73,7 +73,7 @@ def program() -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file that is opened would take the place of one."""
+    """Open /dev/null on each closed standard stream, so that no later file gets descriptor 0, 1 or 2."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest that is free, which is this stream's.
@@ -101,14 +101,20 @@ def _dispatch(argv: Sequence[str], commands: Mapping[str, str]) -> int:
         outcome: Outcome = getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(words)
         return outcome.value
     except (LaunchError, OSError) as caught:
-        from slurm_launch.client.workflow_commands import inert
-
-        error = as_launch_error(caught)
-        sys.stderr.write(inert(f"slurm-launch: {error}") + "\n")
-        return error.outcome.value
+        return _fail(as_launch_error(caught), name)
     except KeyboardInterrupt:
         return Outcome.CANCELLED.value
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
-        sys.stderr.write("slurm-launch: internal error; please report the traceback above\n")
-        return Outcome.INTERNAL_ERROR.value
+        return _fail(LaunchError(Outcome.INTERNAL_ERROR, "internal error; please report the traceback above"), name)
+
+
+def _fail(error: LaunchError, command: str) -> int:
+    from slurm_launch.client.workflow_commands import inert
+    from slurm_launch.core.logged_error import log_line
+
+    # The output of an internal command goes to a log, which the supervisor or the client reads.
+    internal = _COMMANDS.get(command, "").startswith("internal.")
+    with suppress(OSError):  # That log may be on a full disk.
+        sys.stderr.write(inert(log_line(error) if internal else f"slurm-launch: {error}") + "\n")
+    return error.outcome.value

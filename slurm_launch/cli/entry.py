@@ -10,7 +10,7 @@ from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import identify, job_key, step_key
 from slurm_launch.node.install import InstallSite
 from slurm_launch.rank.barrier import Aborted
-from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
+from slurm_launch.rank.entrypoint import Entrypoint, RankSetup, exec_command, say
 
 _IMAGE_VARIABLES = (
     "APPTAINER_CONTAINER",
@@ -32,9 +32,9 @@ def execute(words: Sequence[str]) -> Outcome:
     # A rank that is alone needs no shared directory, so it touches none.
     log = os.path.join(barrier if identity.size > 1 else node_dir.path, f"install-{identity.node}.log")
     image = next(filter(None, map(env.get, _IMAGE_VARIABLES)), "")
-    site = InstallSite(identity.node, node_dir, job, f"{job}-{step}", log, image, scope_recurs=True)
+    site = InstallSite(identity.node, node_dir, job, f"{job}-{step}", log, image, key_may_repeat=True)
     try:
-        become(command, Entrypoint(Entry(options, identity, site, barrier, command)).arrive())
+        exec_command(command, Entrypoint(RankSetup(options, identity, site, barrier, command)).prepare_and_wait())
     except Aborted as error:
         # Every rank says why it exits, but only one gives the details.
         say(str(error) if error.ours else f"rank {identity.rank}: {str(error).splitlines()[0]}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from slurm_launch.cli.arguments import parse
 from slurm_launch.client.console import Console
 from slurm_launch.client.workflow_commands import inert, inert_json
-from slurm_launch.core.options import Options, filled, limit, optional, switch
+from slurm_launch.core.options import Options, limit, non_empty, optional, switch
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.history.findings import Findings, as_json, durations_file, waives_file
 from slurm_launch.history.page import history_html
@@ -22,10 +22,10 @@ class HistoryOptions(Options):
     """The options of `history`."""
 
     json = switch("print one JSON object")
-    output = optional(filled, "PAGE", "write a page with plots", short="-o")
+    output = optional(non_empty, "PAGE", "write a page with plots", short="-o")
     since = optional(limit, "TIME", "read only the runs that are at most this old, as in 30d")
-    write_durations = optional(filled, "FILE", "write each test's recent duration, for --durations-path")
-    write_waives = optional(filled, "FILE", "write an UNSTABLE line for each flaky test, for --waives")
+    write_durations = optional(non_empty, "FILE", "write each test's recent duration, for --durations-path")
+    write_waives = optional(non_empty, "FILE", "write an UNSTABLE line for each flaky test, for --waives")
 
 
 def _warn(text: str) -> None:

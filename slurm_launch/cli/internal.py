@@ -54,7 +54,7 @@ def wrapper(words: Sequence[str]) -> Outcome:
 def probe(words: Sequence[str]) -> Outcome:
     from pathlib import Path
 
-    from slurm_launch.rank import probe
+    from slurm_launch.rank.doctor_probe import probe_this_rank
 
-    probe.probe(Path(words[0]), words[1])
+    probe_this_rank(Path(words[0]), words[1])
     return Outcome.PASSED

@@ -4,7 +4,6 @@ What stages and follows a run is imported late, so that a forked supervisor can 
 """
 
 import os
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import chdir
@@ -71,7 +70,7 @@ def rerun_forking(words: Sequence[str]) -> Outcome:
 
 def _start_forking(request: Request) -> Outcome:
     options = request.spec.options
-    if request.info.backend == "slurm" or options.ssh or options.python:
+    if request.info.is_batch_job or options.ssh or options.python:
         return _start(request)
     with supervisor_on_standby(request.run.attempt(1)) as staged:
         return _start(request, staged)
@@ -82,7 +81,7 @@ def script(words: Sequence[str]) -> Outcome:
     from slurm_launch.client.submit import save_environment
 
     request = _request("script", words)
-    if request.info.backend != "slurm" or request.spec.options.ssh:
+    if not request.info.is_batch_job or request.spec.options.ssh:
         raise UsageError(
             "`script` prints a script for sbatch on this machine; leave out --local, --in-allocation, --jobid and --ssh"
         )
@@ -102,13 +101,14 @@ def shard(words: Sequence[str]) -> Outcome:
 
     flags, command = parse("shard", words, [RunOptions, ConfigOptions], "-- COMMAND...")
     config = configure(flags, command)
-    whole = resolve(config, flags).info
-    collect = shlex.join([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), "--collect-only"])
+    judged = resolve(config, flags).spec.judged
+    env = {**os.environ, **dict(judged.options.env)}
+    collect = f"{env.get('PYTEST_ADDOPTS', '')} --collect-only"
     with tempfile.TemporaryDirectory(prefix="slurm-launch-") as scratch:
-        # A run like any other, so that the one plan selects here too.
+        # A real local run, so that `shard` and `run` select by the same code.
         here: dict[str, Raw] = {"local": True, "nodes": "1", "mpi": "none", "judge": "pytest", "run-dir": scratch}
         here["env"] = [f"PYTEST_ADDOPTS={collect}"]
-        verdict = run_quietly(own_job(config, whole.command, Trait.SBATCH | Trait.CLUSTER, here))
+        verdict = run_quietly(own_job(config, judged.command, Trait.SBATCH | Trait.CLUSTER, here))
         if verdict.outcome is not Outcome.PASSED:
             sys.stderr.write(summary_text(verdict) + "\n")
         for test in verdict.ledgers[0].listed:

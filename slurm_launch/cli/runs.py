@@ -14,7 +14,7 @@ from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.remote import RemoteRun, remote_of
 from slurm_launch.client.terminal import read_stacks
 from slurm_launch.client.workflow_commands import inert_json
-from slurm_launch.core.options import Options, Raw, filled, optional, switch
+from slurm_launch.core.options import Options, Raw, non_empty, optional, switch
 from slurm_launch.core.outcome import Outcome, UsageError
 from slurm_launch.core.run_options import RunOptions
 from slurm_launch.report.ledger import Ledger
@@ -43,7 +43,7 @@ class CancelOptions(Options):
 class ReportOptions(Options):
     """The options of `report`."""
 
-    output = optional(filled, "DIR", "where the results go; needed to merge several runs", short="-o")
+    output = optional(non_empty, "DIR", "where the results go; needed to merge several runs", short="-o")
 
 
 def run_named(command: str, paths: Sequence[str]) -> RunDir:
@@ -83,7 +83,7 @@ def status(words: Sequence[str]) -> Outcome:
     console, as_json = Console(), StatusOptions(given).json
     if remote := remote_of(run):
         with nullcontext() if as_json else commands_stopped(console):
-            return Outcome(RemoteRun(run, remote, console, Interrupts()).command("status", *["--json"] * as_json))
+            return RemoteRun(run, remote, console, Interrupts()).outcome_of("status", *(["--json"] if as_json else []))
     found = status_of(run)
     if as_json:
         console.line(inert_json(found))
@@ -99,7 +99,7 @@ def stacks(words: Sequence[str]) -> Outcome:
     run, console = _one_run("stacks", words)[1], Console()
     if remote := remote_of(run):
         with commands_stopped(console):
-            return Outcome(RemoteRun(run, remote, console, Interrupts()).command("stacks"))
+            return RemoteRun(run, remote, console, Interrupts()).outcome_of("stacks")
     ledger = Ledger(run)
     ledger.read()
     console.line(read_stacks(ledger))

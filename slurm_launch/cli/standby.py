@@ -46,7 +46,7 @@ def _stand_by(attempt: AttemptDir, waiting: int) -> NoReturn:
         _import_ahead()
         if os.read(0, 1):
             redirect(os.open(attempt.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
-            leave(main(["_supervise", str(attempt.run.path), str(attempt.number)]))
+            leave(main(attempt.supervisor_arguments))
     finally:
         os._exit(1)
 

@@ -28,7 +28,7 @@ class CleanOptions(Options):
 
 
 def _launcher_job(config: Config, words: Sequence[str], without: Trait, changes: Mapping[str, Raw]) -> Request:
-    """A job whose command is the launcher itself. {logs} stands for a shared directory."""
+    """A job whose command is slurm-launch itself. {logs} stands for a shared directory."""
     if config.given.get("ssh"):
         raise UsageError("this command has no --ssh; run it on a machine that has Slurm")
     ours = {"nodes": config.given["nodes"], "ntasks-per-node": "1", "judge": "exit-code", "retries": "0", **changes}
@@ -41,7 +41,9 @@ def _launcher_job(config: Config, words: Sequence[str], without: Trait, changes:
 def doctor(words: Sequence[str]) -> Outcome:
     flags, _ = parse("doctor", words, [RunOptions, ConfigOptions])
     config = configure({"nodes": "2", **flags}, ())
-    kept: dict[str, Raw] = {key: flags[key] for key in ("run-dir", "ntasks-per-node") if key in flags}
+    kept: dict[str, Raw] = {
+        key: flags[key] for key in (RunOptions.run_dir.key, RunOptions.ntasks_per_node.key) if key in flags
+    }
     request = _launcher_job(config, ["_probe", "{logs}", str(config.given.get("node-dir", ""))], Trait.NONE, kept)
     console, options = Console(), request.spec.options
     checks = [] if options.local else list(slurm_checks(options.mpi))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from slurm_launch.backends.base import Phase
-from slurm_launch.client.inspection import job_status, look_at
+from slurm_launch.client.inspection import RunState, job_status, look_at
 from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import LaunchError
-from slurm_launch.node.directory import IN_USE, remove_if_unused, remove_tree
+from slurm_launch.node.directory import ENTRY_PREFIXES, IN_USE, remove_if_unused, remove_tree
+from slurm_launch.report.ledger import Ledger
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import JobRef
 
@@ -54,8 +55,9 @@ class Cleaner:
     def _remove_run(self, path: Path) -> bool:
         run = RunDir(path)
         # A run that is staged or between attempts may have a client at work on it just now.
-        state = look_at(run)[1]
-        idle = state == "finished" or (state in ("staged", "interrupted") and path.stat().st_mtime < time.time() - 3600)
+        state = look_at(Ledger(run)).state
+        abandoned = state in (RunState.STAGED, RunState.INTERRUPTED) and path.stat().st_mtime < time.time() - 3600
+        idle = state is RunState.FINISHED or abandoned
         return idle and not run.remote_file.exists() and self._remove(path)
 
     def _remove_markers(self, path: Path) -> bool:
@@ -65,5 +67,5 @@ class Cleaner:
     def clean_installs(self, root: Path) -> None:
         for node in _our_directories(root):
             for entry in _our_directories(node):
-                if entry.name.startswith(("job-", "cached-", "trash-")) and (entry / IN_USE).is_file():
+                if entry.name.startswith(ENTRY_PREFIXES) and (entry / IN_USE).is_file():
                     self._consider(entry, entry / IN_USE, lambda path: remove_if_unused(str(path), self._dry_run))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from slurm_launch.core.files import read_user_text
-from slurm_launch.core.options import Option, Options, Raw, Trait
+from slurm_launch.core.options import BadOption, Option, Options, Raw, Trait
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RunOptions
 
@@ -55,13 +55,13 @@ def _raw(option: Option[Any], value: object, where: str) -> Raw:
         if isinstance(value, bool):
             return value
         raise UsageError(f"{where} must be true or false")
-    if option.traits & Trait.SECRET and isinstance(value, dict):
+    if option.traits & Trait.VARIABLES and isinstance(value, dict):
         if not all(type(item) in (str, int, float) for item in value.values()):
             raise UsageError(f"{where} must hold strings or numbers")
         return [f"{name}={item}" for name, item in value.items()]
     if option.repeats:
         return [value] if isinstance(value, str) else list(as_words(value, where))
-    if option.traits & Trait.WORDS and isinstance(value, list):
+    if option.traits & Trait.ARGV and isinstance(value, list):
         return shlex.join(as_words(value, where))
     if isinstance(value, str) or (type(value) in (int, float) and option.metavar in _NUMERIC):
         return str(value)
@@ -79,15 +79,15 @@ def options_in(table: Table, kind: type[Options], others: Iterable[str], where: 
             raise unknown("key", key, [*declared, *others], where)
     try:
         kind(given)
-    except UsageError as error:
-        raise UsageError(f"{where}: {str(error).removeprefix('--')}") from None
+    except BadOption as error:
+        raise UsageError(f"{where}: {error.key}: {error.reason}") from None
     return given
 
 
 def overlay(under: Mapping[str, Raw], over: Mapping[str, Raw]) -> dict[str, Raw]:
     """A later layer replaces a value, a list too. Only variables add up, the later one winning."""
     merged = {**under, **over}
-    for key in RunOptions.keys_with(Trait.SECRET):
+    for key in RunOptions.keys_with(Trait.VARIABLES):
         below, above = under.get(key), over.get(key)
         if isinstance(below, list) and isinstance(above, list):
             merged[key] = below + above
@@ -133,10 +133,22 @@ def load_config(source: str | None, profile: str | None) -> Config:
     return profiles[profile] if profile else config
 
 
+def _overlay_role(under: Table, keys: object, where: str) -> Table:
+    over = as_table(keys, where)
+    merged = under | over
+    for option in RunOptions.declared():
+        if option.traits & Trait.VARIABLES and option.key in under and option.key in over:
+            below, above = (
+                {option.key: _raw(option, table[option.key], f"{where}: {option.key}")} for table in (under, over)
+            )
+            merged |= overlay(below, above)
+    return merged
+
+
 def _layer(base: Config, table: Table, where: str, *others: str) -> Config:
     given = options_in(table, RunOptions, ("command", "roles", *others), where)
     roles = dict(base.roles)
     for role, keys in as_table(table.get("roles", {}), f"{where}: roles").items():
-        roles[role] = roles.get(role, {}) | as_table(keys, f"{where}: roles.{role}")
+        roles[role] = _overlay_role(roles.get(role, {}), keys, f"{where}: roles.{role}")
     command = as_words(table["command"], f"{where}: command") if "command" in table else base.command
     return Config(base.source, base.text, overlay(base.given, given), command, roles)

@@ -51,14 +51,14 @@ class Console:
             self._send(deadline.left)
         time.sleep(deadline.left)
 
-    def _send(self, patience: float) -> bool:
+    def _send(self, timeout: float) -> bool:
         """Write what the reader takes without blocking. Returns whether it took any."""
         with self._lock:
             before = len(self._backlog)
             try:
-                while self._stream and self._backlog and select.select([], [self._stream], [], patience)[1]:
+                while self._stream and self._backlog and select.select([], [self._stream], [], timeout)[1]:
                     del self._backlog[: os.write(self._stream.fileno(), self._backlog[: select.PIPE_BUF])]
-                    patience = 0
+                    timeout = 0
             except BlockingIOError:
                 pass
             except (OSError, ValueError):

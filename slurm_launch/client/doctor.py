@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slurm_launch.backends.slurm_commands import call
+from slurm_launch.core.codec import decode
 from slurm_launch.core.files import tail
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Fault, Outcome
+from slurm_launch.core.probe_result import ProbeResult
 from slurm_launch.core.run_options import RunOptions
 from slurm_launch.report.text import findings_text
 from slurm_launch.report.verdict import Verdict
@@ -60,20 +62,20 @@ def job_checks(verdict: Verdict, options: RunOptions) -> Iterator[Check]:
         return
     step = list(ledger.steps.values())[-1]
     logs = (tail(ledger.run.rank_log(step.step, rank), 1 << 16) for rank in range(len(step.hosts)))
-    ranks = [json.loads(log.rpartition("\n")[2]) for log in logs]
+    ranks = [decode(ProbeResult, json.loads(log.rpartition("\n")[2])) for log in logs]
     yield _workspace(ranks[0], len(set(step.hosts)))
-    yield _node_directory(ranks, pretend=ledger.info.backend == "local")
-    yield Check("Python", ", ".join(sorted({rank["python"] for rank in ranks})))
+    yield _node_directory(ranks, pretend=options.local)
+    yield Check("Python", ", ".join(sorted({rank.python for rank in ranks})))
     yield Check("TCP", f"all {len(ranks)} ranks reached the supervisor")
     yield _gpus(ranks, step.hosts, options)
     yield _allreduce(ranks)
 
 
-def _gpus(ranks: Sequence[dict[str, Any]], hosts: Sequence[str], options: RunOptions) -> Check:
+def _gpus(ranks: Sequence[ProbeResult], hosts: Sequence[str], options: RunOptions) -> Check:
     asked = options.gpus or options.gpus_per_node or options.gpus_per_task or "gpu" in (options.gres or "")
     by_count: dict[int, list[int]] = {}
     for number, rank in enumerate(ranks):
-        by_count.setdefault(len(rank["gpus"]), []).append(number)
+        by_count.setdefault(len(rank.gpus), []).append(number)
     if not asked and list(by_count) == [0]:
         return Check("GPUs", "none were asked for")
     found = "; ".join(f"{count} for {name_ranks(numbers, hosts)}" for count, numbers in by_count.items())
@@ -82,10 +84,10 @@ def _gpus(ranks: Sequence[dict[str, Any]], hosts: Sequence[str], options: RunOpt
     return Check("GPUs", found)
 
 
-def _workspace(first: dict[str, Any], nodes: int) -> Check:
+def _workspace(first: ProbeResult, nodes: int) -> Check:
     if nodes < 2:
         return Check("workspace", "not checked on one node", "run doctor with -N 2", fatal=False)
-    listed, looked_up = first["listed"], first["looked_up"]
+    listed, looked_up = first.listed_after, first.looked_up_after
     if listed is None:
         return Check("workspace", "a new file did not show on another node", _FAULTS[Fault.NOT_SHARED][1])
     found = f"shared; a new file shows on another node in {listed:.3f}s in a listing"
@@ -95,21 +97,24 @@ def _workspace(first: dict[str, Any], nodes: int) -> Check:
     )
 
 
-def _node_directory(ranks: Sequence[dict[str, Any]], pretend: bool) -> Check:
-    kinds = sorted({rank["filesystem"] for rank in ranks})
-    found = f"{ranks[0]['root']} on {', '.join(kinds)}"
-    if (ranks[-1]["sees_first"] and not pretend) or any(map(_NETWORK_FILESYSTEMS.match, kinds)):
+def _node_directory(ranks: Sequence[ProbeResult], pretend: bool) -> Check:
+    kinds = sorted({rank.filesystem for rank in ranks})
+    found = f"{ranks[0].node_root} on {', '.join(kinds)}"
+    if (ranks[-1].sees_first_rank and not pretend) or any(map(_NETWORK_FILESYSTEMS.match, kinds)):
         return Check("node directory", f"{found} is not local", "set --node-dir to a disk inside each node")
     return Check("node directory", f"{found} is local and lockable")
 
 
-def _allreduce(ranks: Sequence[dict[str, Any]]) -> Check:
-    answers = {rank["allreduce"] for rank in ranks}
-    if answers == {str(len(ranks))}:
+def _allreduce(ranks: Sequence[ProbeResult]) -> Check:
+    if all(rank.mpi_size == len(ranks) for rank in ranks):
         return Check("MPI", f"an allreduce through mpi4py reached all {len(ranks)} ranks")
-    if "" in answers:
-        return Check(
-            "MPI", "not checked: mpi4py is not installed", "give doctor the run's --requirements or --source", False
-        )
-    found = "each rank was alone in its world" if answers == {"1"} else f"the allreduce failed: {max(answers, key=len)}"
+    if any(rank.mpi_size is None and not rank.mpi_error for rank in ranks):
+        remedy = "give doctor the run's --requirements or --source"
+        return Check("MPI", "not checked: mpi4py is not installed", remedy, fatal=False)
+    if error := max((rank.mpi_error for rank in ranks), key=len):
+        found = f"the allreduce failed: {error}"
+    elif all(rank.mpi_size == 1 for rank in ranks):
+        found = "each rank was alone in its world"
+    else:
+        found = f"the allreduce did not reach all {len(ranks)} ranks"
     return Check("MPI", found, "Open MPI needs --mpi=pmix; MPICH and Intel MPI need --mpi=pmi2")

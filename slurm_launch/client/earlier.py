@@ -11,7 +11,7 @@ from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
 
-DOCTORS_COMMAND = ("slurm-launch", "_probe")
+_OLD_DOCTORS_COMMAND = ("slurm-launch", "_probe")  # In run directories that have no `internal`.
 _REMEMBERED_RUNS = 5  # More than one, because a rerun or a shard has only some of the tests.
 
 
@@ -25,7 +25,8 @@ def newest_first() -> Iterator[RunDir]:
     for _, path in sorted(staged, reverse=True):
         run = RunDir(path)
         with suppress(OSError, UsageError):  # Whoever opens a damaged run says what is wrong with it.
-            if run.info().command == DOCTORS_COMMAND:
+            info = run.info()
+            if info.internal or info.command == _OLD_DOCTORS_COMMAND:
                 continue
         yield run
 

@@ -1,12 +1,13 @@
-"""Why an attempt ended, from what its journal and Slurm say. Pure."""
+"""Why an attempt ended, from what its journal and Slurm say."""
 
 import re
 from typing import NamedTuple
 
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.clock import format_duration
+from slurm_launch.core.logged_error import last_logged_error
 from slurm_launch.core.outcome import Fault, Outcome
-from slurm_launch.report.ledger import Ledger, Start
+from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import CANCELLED, Concluded, Finding
 
 # The reasons for which a job pends for ever. A limit on what a user or a group has at once is not one: that lifts.
@@ -56,17 +57,12 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
     if log is None and status.state == "FAILED":
         reason = f"the job could not write its log: {run_dir} must be shared with the nodes, and writable there"
         return Concluded(Outcome.USAGE_ERROR, reason, fault=Fault.NOT_SHARED)
-    last = (log or "").rpartition("\n")[2]
-    if last.startswith("slurm-launch: "):
-        reason = last.removeprefix("slurm-launch: ")
-        # With no Python to run it, the launch script has nothing but this line to speak through.
-        if "--python" in last:
-            return Concluded(Outcome.USAGE_ERROR, reason, findings, fault=Fault.PYTHON)
-        return Concluded(Outcome.INFRASTRUCTURE, reason, findings)
+    if error := last_logged_error(log or ""):
+        return Concluded(error.outcome, str(error), findings, fault=error.fault)
     if status.state == "FAILED" or (log and not status.state):
         return Concluded(
             Outcome.USAGE_ERROR,
-            "the launcher could not start on the node; check --python",
+            "slurm-launch could not start on the node; check --python",
             findings,
             fault=Fault.PYTHON,
         )
@@ -84,22 +80,26 @@ class Waits(NamedTuple):
     watched: float
     queue_limit: float
     silent: float  # Since the journal grew, or Slurm said that the job is held back.
-    heartbeat: float
+    stall_limit: float
 
 
-def reason_to_give_up(attempt: int, start: Start | None, status: JobStatus | None, waits: Waits) -> Concluded | None:
+def reason_to_give_up(
+    attempt: int, start: AttemptState | None, status: JobStatus | None, waits: Waits
+) -> Concluded | None:
     """For a job that has not ended. `status` is set only when there is a fresh answer."""
     if status and is_refused(status) and not depends_on_partition(status):
         return refusal(attempt, status)
     if status and status.phase in (Phase.PENDING, Phase.UNKNOWN) and not start and waits.watched > waits.queue_limit:
         reason = f"the job was still pending after {format_duration(waits.queue_limit)} ({status.reason})"
         return Concluded(Outcome.INFRASTRUCTURE, reason)
-    if waits.silent <= (limit := max(15 * waits.heartbeat, 120)):
+    if waits.silent <= waits.stall_limit:
         return None
     # No retry: the old job is not known to have ended.
     if start and start.conclusion:
         return start.conclusion._replace(retry=False, provisional=False)
-    return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(limit)}")
+    return Concluded(
+        Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(waits.stall_limit)}"
+    )
 
 
 def is_over(ledger: Ledger) -> bool:

@@ -32,10 +32,11 @@ def check_journals(ledger: Ledger) -> None:
 def finish(ledger: Ledger, console: Console) -> Outcome:
     run, start = ledger.run, ledger.last
     verdict = decide(ledger)
-    reported = start and start.closed and start.closed.reported and not start.ended and is_listed(run.result)
+    # With --ssh, what the supervisor wrote is on the far side. A result here is from a client that gave up.
+    reported = ledger.ran_here and start and start.closed and start.closed.reported and not start.ended
     with suppress(OSError):  # It may hold secrets, and no retry can follow.
         run.environment_file.unlink()
-    if not reported:
+    if not (reported and is_listed(run.result)):
         check_journals(ledger)
         from slurm_launch.report.publish import publish
 

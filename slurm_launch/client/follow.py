@@ -18,11 +18,11 @@ from slurm_launch.client.finish import check_journals
 from slurm_launch.client.poller import Poller
 from slurm_launch.client.submit import Submitter
 from slurm_launch.client.watcher import RunDirGone, RunWatcher
-from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.clock import Stopwatch, wait_until
 from slurm_launch.core.files import is_listed, listing
 from slurm_launch.core.names import expand_hostlist, name_some
 from slurm_launch.core.outcome import LaunchError, Outcome
-from slurm_launch.report.ledger import Start
+from slurm_launch.report.ledger import AttemptState
 from slurm_launch.rundir.events import Concluded
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import JobRef
@@ -31,9 +31,10 @@ _LAST_FILE = 5.0  # How long a job's last write may take to show.
 
 
 class Follower:
-    """`started`: this client has made the run. One that has only attached leaves the job alone when it fails."""
+    """Submits and watches each attempt, until the run is over."""
 
     def __init__(self, watcher: RunWatcher, started: bool = False) -> None:
+        """`started`: this client has made the run. One that has only attached leaves the job alone when it fails."""
         self._started = started
         self._partitions_checked = 0  # The latest attempt whose partitions Slurm was asked about.
         self._watcher = watcher
@@ -42,7 +43,7 @@ class Follower:
         self._told = ""
 
     @property
-    def answers_for_job(self) -> bool:
+    def owns_job(self) -> bool:
         return self._started or self._submitter.submitted_first or self._watcher.cancelled
 
     def follow(self) -> None:
@@ -57,9 +58,9 @@ class Follower:
                 watcher.look()
         except (LaunchError, OSError) as error:
             # A removal takes a moment, and any file may be the first to go.
-            run, patience = watcher.run, 1.0 if isinstance(error, FileNotFoundError) else 0
-            gone = wait_until(lambda: not is_listed(run.info_file), patience)
-            if gone or self.answers_for_job:
+            run, timeout = watcher.run, 1.0 if isinstance(error, FileNotFoundError) else 0
+            gone = wait_until(lambda: not is_listed(run.info_file), timeout)
+            if gone or self.owns_job:
                 self._submitter.cancel()  # This client cannot go on, and must not leave a job burning nodes.
             if gone:
                 raise RunDirGone(run) from None
@@ -73,14 +74,14 @@ class Follower:
         self._watcher.console.say(f"attempt {start.attempt} ended: {start.conclusion.reason}; {again}")
         return run.attempt(start.attempt + 1)
 
-    def _start_of(self, attempt: AttemptDir) -> Start | None:
+    def _start_of(self, attempt: AttemptDir) -> AttemptState | None:
         start = self._ledger.last
         return start if start and start.attempt == attempt.number else None
 
     def _watch(self, attempt: AttemptDir, job: JobRef) -> None:
         watcher, options = self._watcher, self._watcher.options
         poller = Poller(self._submitter.scheduler, job)
-        watched = watcher.silent_for = Deadline(0)
+        watched = watcher.silent_for = Stopwatch()
         queue_limit = options.queue_timeout or float("inf")
         while True:
             watcher.look()
@@ -88,7 +89,7 @@ class Follower:
             closed = bool(start and start.closed)
             names = listing(attempt.path)
             if is_over(self._ledger) or attempt.ending_file.name in names:
-                if watcher.cancelled and not job.host:
+                if watcher.cancelled and not job.is_process:
                     self._submitter.cancel()
                 return
             if closed or attempt.orphan_marker.name in names:
@@ -101,11 +102,11 @@ class Follower:
             if status:
                 self._tell(job, status, began=bool(start))
             # A queued job can only be cancelled. A supervisor gets time to end its run itself.
-            obeyable = bool(start or job.host) and not closed
-            if watcher.cancelled and (not obeyable or watcher.cancel_is_overdue):
+            supervisor_can_cancel = bool(start or job.is_process) and not closed
+            if watcher.cancelled and (not supervisor_can_cancel or watcher.cancel_is_overdue):
                 ending: Concluded | None = ending_after_cancel(start.conclusion if start else None)
             else:
-                waits = Waits(watched.elapsed, queue_limit, watcher.silent_for.elapsed, options.heartbeat_timeout)
+                waits = Waits(watched.elapsed, queue_limit, watcher.silent_for.elapsed, options.stall_limit)
                 ending = reason_to_give_up(attempt.number, start, status, waits)
                 if status and not ending:
                     ending = self._refusal_by_every_partition(attempt, job, status)
@@ -124,10 +125,10 @@ class Follower:
         if self._partitions_checked == attempt.number:
             return None
         self._partitions_checked = attempt.number
-        answer = self._watcher.during(lambda: scheduler.breaks_a_limit_in_all(attempt, job, status))
+        answer = self._watcher.call_while_watching(lambda: scheduler.breaks_a_limit_in_all(attempt, job, status))
         return refusal(attempt.number, status) if answer.done and answer.result() else None
 
-    def _pause(self, start: Start | None, watched: Deadline) -> float:
+    def _pause(self, start: AttemptState | None, watched: Stopwatch) -> float:
         """The nearer the end may be, the shorter."""
         if start and start.conclusion:
             return 0.003 + self._watcher.silent_for.elapsed / 10
@@ -136,12 +137,12 @@ class Follower:
 
     def _tell(self, job: JobRef, status: JobStatus, began: bool) -> None:
         if status.phase is Phase.PENDING or status.state in ("SUSPENDED", "STOPPED", "CONFIGURING"):
-            self._watcher.silent_for = Deadline(0)
+            self._watcher.silent_for = Stopwatch()
             start = f"expected to start at {status.start}" if status.start else "with no expected start yet"
             news = f"is {status.state.lower()} ({status.reason or 'no reason given'}), {start}"
         elif status.state == REVOKED:
             if not began:  # It may be pending there.
-                self._watcher.silent_for = Deadline(0)
+                self._watcher.silent_for = Stopwatch()
             news = "has been taken by a sibling cluster; still following it"
         elif status.phase is Phase.UNKNOWN:
             news = f"is in an unknown state ({status.state or status.reason}); still following it"
@@ -157,7 +158,7 @@ class Follower:
             start = self._start_of(attempt)
             return bool(start and start.closed)
 
-        explained = status.ending() or job.host or is_listed(attempt.orphan_marker)
+        explained = status.ending() or job.is_process or is_listed(attempt.orphan_marker)
         wait_until(closed, 0 if explained else _LAST_FILE)
         start = self._start_of(attempt)
         if is_over(self._ledger):

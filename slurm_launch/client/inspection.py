@@ -1,7 +1,8 @@
 """Look at a run without driving it: `status` and `report`."""
 
 from collections.abc import Sequence
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.backends.local import ProcessScheduler
@@ -17,49 +18,72 @@ from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import JobRef
 
 
+class RunState(StrEnum):
+    """How far a run is, as `status` prints it."""
+
+    STAGED = "staged"  # No job has been submitted.
+    PENDING = "pending"
+    RUNNING = "running"
+    ENDING = "ending"
+    UNKNOWN = "unknown"  # Its job may be at work, but nobody answers for it.
+    INTERRUPTED = "interrupted"  # A retry is due, and waits for `attach`.
+    FINISHED = "finished"
+
+
+class RunStatus(NamedTuple):
+    """A run's state, and Slurm's answer if it was asked."""
+
+    state: RunState
+    job: JobStatus | None = None
+
+
 def job_status(job: JobRef) -> JobStatus:
-    return (ProcessScheduler() if job.host else best_queries()).status(job)
+    return (ProcessScheduler() if job.is_process else best_queries()).status(job)
 
 
-def look_at(run: RunDir, ledger: Ledger | None = None) -> tuple[Ledger, str, JobStatus | None]:
-    """The state is finished, interrupted (it waits for `attach`), staged, or the job's phase."""
-    ledger = ledger or Ledger(run)
+def look_at(ledger: Ledger) -> RunStatus:
+    """Also brings the ledger up to date."""
+    run = ledger.run
     ledger.read()
     if is_over(ledger):
-        return ledger, "finished", None
+        return RunStatus(RunState.FINISHED)
     attempt = (run.attempts() or [run.attempt(1)])[-1]
     job = attempt.job()
     if not job:
-        return ledger, "interrupted" if attempt.number > 1 else "staged", None
+        return RunStatus(RunState.INTERRUPTED if attempt.number > 1 else RunState.STAGED)
     status = job_status(job)
     ledger.read()
     if is_over(ledger):
-        return ledger, "finished", None
+        return RunStatus(RunState.FINISHED)
     if status.phase is not Phase.ENDED:
-        return ledger, status.phase.value, status
+        return RunStatus(RunState(status.phase.value), status)
     began = attempt.restarts()
     start = ledger.open_start(attempt.number, max(began, default=0))
     start.conclusion = ending_of(start.conclusion, bool(began), status, attempt.log_tail(), str(run.path))
     start.ended = True
-    return ledger, "finished" if is_over(ledger) else "interrupted", status
+    return RunStatus(RunState.FINISHED if is_over(ledger) else RunState.INTERRUPTED, status)
 
 
 def status_of(run: RunDir) -> dict[str, Any]:
-    ledger, state, status = look_at(run)
+    ledger = Ledger(run)
+    state, status = look_at(ledger)
     found = result_of(decide(ledger))
-    if state != "finished":
-        job = run.attempts() and run.attempts()[-1].job()
-        found |= {"outcome": None, "exit_code": None, "cause": "", "job_id": job.id if job else None}
-    running = ledger.last.oldest_running if ledger.last and state == "running" else ""
-    waiting = {"reason": status.reason, "expected_start": status.start} if status and state == "pending" else {}
-    return {"state": state, "running": running or None, **waiting, **found}
+    if state is not RunState.FINISHED:
+        found |= {"outcome": None, "exit_code": None, "cause": ""}
+        job = run.attempts()[-1].job() if run.attempts() else None
+        if not (job and job.is_process):  # For a process, the journal names the allocation that it is in.
+            found["job_id"] = job.id if job else None
+    running = ledger.last.oldest_running if ledger.last and state is RunState.RUNNING else ""
+    waiting = {"reason": status.reason, "expected_start": status.start} if status and state is RunState.PENDING else {}
+    return {"state": state.value, "running": running or None, **waiting, **found}
 
 
 def finished(run: RunDir) -> Verdict:
     """The verdict on a run whose job is no longer at work."""
     ledger = Ledger(run)
     check_journals(ledger)
-    if look_at(run, ledger)[1] in ("pending", "running") or is_listed(run.remote_file):
+    # An unknown state is no obstacle: shards are merged on machines that have no Slurm.
+    if look_at(ledger).state in (RunState.PENDING, RunState.RUNNING) or is_listed(run.remote_file):
         raise UsageError(f"the run in {run.path} is not over; `attach` waits for it")
     return decide(ledger)
 

@@ -2,7 +2,7 @@
 
 from slurm_launch.backends.base import JobStatus, Scheduler
 from slurm_launch.core.background import Background
-from slurm_launch.core.clock import Deadline
+from slurm_launch.core.clock import Deadline, Stopwatch
 from slurm_launch.rundir.spec import JobRef
 
 _OPENING = (1.0, 2.0, 4.0)
@@ -22,14 +22,14 @@ class Poller:
         self._job = job
         self._question: Background[JobStatus] | None = None
         self._reasons: set[str] = set()
-        self._asked, self._age = 0, Deadline(0)
+        self._asked, self._age = 0, Stopwatch()
         self._next = Deadline(self._pause())
 
     def hurry(self, reason: str) -> None:
         """Ask now and start the schedule over, once for each reason."""
         if reason not in self._reasons:
             self._reasons.add(reason)
-            self._asked, self._age, self._next = 0, Deadline(0), Deadline(0)
+            self._asked, self._age, self._next = 0, Stopwatch(), Deadline(0)
 
     def _pause(self) -> float:
         return _PROCESS_INTERVAL if self._job.host else pause_before(self._asked, self._age.elapsed)

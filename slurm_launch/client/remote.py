@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from slurm_launch.backends.sbatch import check_expressible
+from slurm_launch.backends.sbatch import check_sbatch_path
 from slurm_launch.client.console import Console
 from slurm_launch.client.endings import is_over
 from slurm_launch.client.interrupts import Interrupts
@@ -28,7 +28,7 @@ _NEVER_COPIED = (".git", ".hg", DEFAULT_PARENT, "__pycache__", ".pytest_cache", 
 _LOOK = """
 import json
 if sys.version_info < (3, 11):
-    sys.stderr.write("Python %d.%d is too old" % sys.version_info[:2]); sys.exit(4)
+    sys.stderr.write("Python %d.%d is too old" % sys.version_info[:2]); sys.exit(126)
 parent = os.path.realpath(os.path.expanduser(sys.argv[1]))
 os.makedirs(parent, exist_ok=True)
 print(json.dumps([parent, sys.executable]))
@@ -53,7 +53,7 @@ _PACK = """
 import tarfile
 run = sys.argv[1] + "/run"
 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|gz") as archive:
-    for name in set(os.listdir(run)) & {"attempts", "logs", "artifacts"}:
+    for name in set(os.listdir(run)) & {"attempts", "logs", "artifacts", "tmp"}:
         archive.add(os.path.join(run, name), name)
 """
 _REMOVE = "import shutil; os.path.isdir(sys.argv[1]) and shutil.rmtree(sys.argv[1])"
@@ -68,10 +68,10 @@ def upload(run: RunDir, console: Console, interrupts: Interrupts) -> Remote:
     info, options = run.info(), run.spec().options
     ssh = Ssh(Remote(options.ssh or "", options.ssh_arg, options.python or "python3", ""), console, interrupts)
     try:
-        with ssh.script(_LOOK, options.ssh_dir, patience=_FIRST_CONTACT) as answer:
+        with ssh.script(_LOOK, options.ssh_dir, timeout=_FIRST_CONTACT) as answer:
             parent, python = json.load(answer)
         ssh.remote = ssh.remote._replace(home=f"{parent}/{info.id}")
-        check_expressible(ssh.remote.home)
+        check_sbatch_path(ssh.remote.home)
         with tempfile.TemporaryFile(buffering=0) as bundle:
             rewritten = {
                 run.launch_script: launch_script(options.python, python),
@@ -135,6 +135,15 @@ class RemoteRun:
             self._console.line(errors)
         return code
 
+    def outcome_of(self, name: str, *words: str) -> Outcome:
+        """Run one of our commands on the far side."""
+        try:
+            code = self.command(name, *words)
+        except Abandoned:
+            return Outcome.CANCELLED
+        # A shell or a signal may have given a status that is none of ours.
+        return next((outcome for outcome in Outcome if outcome.value == code), Outcome.INFRASTRUCTURE)
+
     def follow(self) -> Ledger:
         """Following is safe to repeat: the far side's run directory knows its job."""
         words = ["terminal"] if has_terminal() else []
@@ -169,12 +178,12 @@ class RemoteRun:
             raise LaunchError(
                 outcome, f"the client on {self._ssh.remote.host} ended with status {code} before the run did"
             )
-        ledger.bring_home(f"{self._home}/tree/")
+        ledger.localise_paths(f"{self._home}/tree/")
         return ledger
 
     def clean_up(self) -> None:
         self._run.remote_file.unlink(missing_ok=True)
         try:
-            self._ssh.script(_REMOVE, self._home, patience=0).close()
+            self._ssh.script(_REMOVE, self._home, timeout=0).close()
         except (LaunchError, Abandoned):
             self._console.say(f"warning: could not remove {self._home} on {self._ssh.remote.host}")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from slurm_launch.backends.sbatch import check_expressible
+from slurm_launch.backends.sbatch import check_sbatch_path
 from slurm_launch.client.config import INLINE, Config, load_config, overlay
 from slurm_launch.client.earlier import current_commit, remembered_durations
 from slurm_launch.client.junit_paths import find_junit_paths
@@ -14,9 +14,9 @@ from slurm_launch.client.roles import RolePlan, plan_roles
 from slurm_launch.client.selection import read_selection
 from slurm_launch.core.options import Raw, Trait, opposite
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import ConfigOptions, RoleOptions, RunOptions
+from slurm_launch.core.run_options import ConfigOptions, JudgeMode, RoleOptions, RunOptions
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
-from slurm_launch.rundir.spec import FORMAT, Role, RunInfo, Spec, block_layout, names_pytest
+from slurm_launch.rundir.spec import FORMAT, Backend, Role, RunInfo, Spec, block_layout, names_pytest
 
 
 class Request(NamedTuple):
@@ -42,7 +42,7 @@ def own_job(config: Config, command: Sequence[str], without: Trait, changes: Map
     dropped = RunOptions.keys_with(without | Trait.RUN_ONLY | Trait.SHAPE)
     given = overlay({key: raw for key, raw in config.given.items() if key not in dropped}, changes)
     request = resolve(config._replace(given=given, command=tuple(command), roles={}), {})
-    return request._replace(info=request.info._replace(junit_paths=()))
+    return request._replace(info=request.info._replace(junit_paths=(), internal=True))
 
 
 def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
@@ -62,13 +62,13 @@ def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
 
 
 def request_for(given: Mapping[str, Raw], roles: RolePlan, rerun: tuple[str, ...]) -> Request:
-    secret = RunOptions.keys_with(Trait.SECRET)  # Each role has its own.
-    options = RunOptions({key: raw for key, raw in {**given, **roles.allocation}.items() if key not in secret})
-    judged, *services = (_pinned(role, options.seed) for role in (roles.judged, *roles.services))
+    variables = RunOptions.keys_with(Trait.VARIABLES)  # Each role has its own.
+    options = RunOptions({key: raw for key, raw in {**given, **roles.allocation}.items() if key not in variables})
+    judged, *services = (_with_env_resolved(role, options.seed) for role in (roles.judged, *roles.services))
     words = [part for word in judged.command for part in re.split(r"[\s;&|()]+", word)]
-    judge = judged.options.judge or ("pytest" if names_pytest(words) else "exit-code")
+    judge = judged.options.judge or (JudgeMode.PYTEST if names_pytest(words) else JudgeMode.EXIT_CODE)
     selection = read_selection(options, judged.command)
-    if options.worlds != 1:
+    if options.side_by_side:
         selection = selection._replace(remembered=remembered_durations())
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
     run = RunDir(options.run_dir or os.path.join(DEFAULT_PARENT, run_id))
@@ -84,15 +84,15 @@ def request_for(given: Mapping[str, Raw], roles: RolePlan, rerun: tuple[str, ...
         judge,
         _hash_seed(judged, bool(selection.splits)) if options.seed is None else options.seed,
         judged.name,
-        retries=options.retries if backend == "slurm" else 0,
+        retries=options.retries if backend is Backend.SLURM else 0,
         min_passed=0 if options.only else options.min_passed,
-        limits={key: str(options.given[key]) for key in options.unusual(Trait.LIMIT)},
+        limits={key: str(options.given[key]) for key in options.non_default(Trait.LIMIT)},
         rerun=rerun,
         splits=selection.splits,
         group=selection.group,
         worlds=options.worlds,
         fail_on_flaky=options.fail_on_flaky,
-        junit_paths=find_junit_paths(judged.command, env) if judge == "pytest" else (),
+        junit_paths=find_junit_paths(judged.command, env) if judge is JudgeMode.PYTEST else (),
         started=time.time(),
         commit=current_commit(),
     )
@@ -102,10 +102,10 @@ def request_for(given: Mapping[str, Raw], roles: RolePlan, rerun: tuple[str, ...
     )
 
 
-def _backend(options: RunOptions) -> str:
+def _backend(options: RunOptions) -> Backend:
     if options.local:
-        return "local"
-    return "allocation" if options.in_allocation or options.jobid else "slurm"
+        return Backend.LOCAL
+    return Backend.ALLOCATION if options.in_allocation or options.jobid else Backend.SLURM
 
 
 def _portable(given: Mapping[str, Raw]) -> dict[str, Raw]:
@@ -120,7 +120,7 @@ def _portable(given: Mapping[str, Raw]) -> dict[str, Raw]:
     return portable
 
 
-def _pinned(role: Role, seed: int | None) -> Role:
+def _with_env_resolved(role: Role, seed: int | None) -> Role:
     """`--env NAME` takes the value that it has here and now."""
     kept = [(name, value) for name, value in role.options.env if seed is None or name != "PYTHONHASHSEED"]
     return role._replace(given={**role.given, RoleOptions.env.key: [f"{name}={value}" for name, value in kept]})
@@ -138,7 +138,7 @@ def _hash_seed(role: Role, sharded: bool) -> int:
 
 def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
     """These are printed, so a variable is passed on by its name alone."""
-    once, secret = RunOptions.keys_with(Trait.ONCE), RunOptions.keys_with(Trait.SECRET)
+    once, secret = RunOptions.keys_with(Trait.NOT_IN_RERUN), RunOptions.keys_with(Trait.SECRET)
     words = []
     for key, raw in flags.items():
         if key in once:
@@ -151,18 +151,18 @@ def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _check(options: RunOptions, roles: Sequence[Role], judge: str, run: RunDir) -> None:
-    if options.in_allocation and (options.local or options.ssh):
-        raise UsageError("--in-allocation cannot be combined with --local or --ssh")
-    if len(backends := options.unusual(Trait.BACKEND)) > 1:
+def _check(options: RunOptions, roles: Sequence[Role], judge: JudgeMode, run: RunDir) -> None:
+    if len(backends := options.non_default(Trait.BACKEND)) > 1:
         raise UsageError(f"--{backends[0]} cannot be combined with --{backends[1]}")
+    if options.in_allocation and options.ssh:
+        raise UsageError("--in-allocation cannot be combined with --ssh")
     if options.in_allocation and "SLURM_JOB_NODELIST" not in os.environ:
         raise UsageError("--in-allocation needs to be started inside salloc or sbatch")
     if options.local:
         block_layout(options)
     elif not options.ssh:
-        check_expressible(str(run.path))
-    if judge != "pytest" and (keys := options.unusual(Trait.NEEDS_PYTEST)):
+        check_sbatch_path(str(run.path))
+    if judge is not JudgeMode.PYTEST and (keys := options.non_default(Trait.NEEDS_PYTEST)):
         raise UsageError(f"--{keys[0]} needs pytest; if the command runs it, add --judge pytest")
     for role in roles:
         own = role.options

@@ -30,19 +30,18 @@ def rerun_request(verdict: Verdict, flags: Mapping[str, Raw]) -> Request:
         raise UsageError(f"{run.spec_file} is missing, and held the run's options; use the report's rerun commands")
     spec = run.spec()
     chosen = dict(configure(flags, ()).given if ConfigOptions(flags).given_any else flags)
-    tests = unfinished_tests(verdict) if info.judge == "pytest" else []
-    dropped = set(RunOptions.keys_with(Trait.ONCE))
+    tests = unfinished_tests(verdict) if info.judges_pytest else []
+    dropped = set(RunOptions.keys_with(Trait.NOT_IN_RERUN))
     if not tests:
-        dropped -= set(RunOptions.keys_with(Trait.NEEDS_PYTEST))  # Its shard, or its --only.
+        dropped -= set(RunOptions.keys_with(Trait.NEEDS_PYTEST | Trait.SHARD))  # It selects the same tests again.
     if any(chosen.get(key) for key in RunOptions.keys_with(Trait.BACKEND)):
         dropped |= set(RunOptions.keys_with(Trait.BACKEND))
     given = {key: raw for key, raw in spec.given.items() if key not in dropped}
     given["seed"] = str(info.hash_seed)
     if tests:
         given["only"] = tests
-    if spec.judged.placement is not None:
-        for key in chosen.keys() & RoleOptions.keys_with(Trait.SBATCH):
-            raise UsageError(f"--{key} would change the places of the run's roles; use `run` for that")
+    if spec.judged.placement is not None and (resources := RoleOptions.among(chosen, Trait.SBATCH)):
+        raise UsageError(f"--{min(resources)} would change the places of the run's roles; use `run` for that")
 
     def updated(role: Role) -> Role:
         if role.placement is None:
@@ -50,7 +49,7 @@ def rerun_request(verdict: Verdict, flags: Mapping[str, Raw]) -> Request:
         return role._replace(given=overlay(role.given, inherited_by(chosen, judged=role is spec.judged)))
 
     roles = RolePlan(updated(spec.judged), tuple(map(updated, spec.services)), {})
-    replaced = (dropped | flags.keys()) - set(RunOptions.keys_with(Trait.SECRET))
+    replaced = (dropped | flags.keys()) - set(RunOptions.keys_with(Trait.VARIABLES))
     spellings = {flag for key in replaced for flag in (f"--{key}", opposite(key))}
     shown = [word for word in info.rerun if word.partition("=")[0] not in spellings]
     return request_for(given | chosen, roles, (*shown, *rerun_flags(flags)))

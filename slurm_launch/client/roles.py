@@ -10,7 +10,7 @@ from slurm_launch.client.config import Table, as_table, as_words, options_in, ov
 from slurm_launch.core.options import Raw, Trait, limit
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RoleOptions
-from slurm_launch.rundir.spec import STOP_TIMEOUT, Readiness, Role, block_layout
+from slurm_launch.rundir.spec import STOP_TIMEOUT, ProbeKind, Readiness, Role, block_layout
 
 _KEYS = ("command", "after", "on", "ready", "stop-timeout")
 _PROBES = {"http": r"https?://\S+", "tcp": r"\S+:\d{1,5}", "file": r".+"}
@@ -80,8 +80,8 @@ def _role(
     if not re.fullmatch(r"[A-Za-z][\w-]{0,31}", name, re.ASCII) or name in _RESERVED:
         raise UsageError(f"{where}: a name is letters, digits, - and _, and none of {', '.join(_RESERVED)}")
     own = options_in(table, RoleOptions, _KEYS, where)
-    if "node-dir" in own:
-        raise UsageError(f"{where}: node-dir belongs to the whole run; set it at the top")
+    if whole_run := RoleOptions.among(own, Trait.WHOLE_RUN):
+        raise UsageError(f"{where}: {min(whole_run)} belongs to the whole run; set it at the top")
     command = command or as_words(table.get("command", []), f"{where}: command")
     if not command:
         raise UsageError(f"{where} has no command")
@@ -101,14 +101,14 @@ def _role(
 def _readiness(value: object, where: str) -> Readiness:
     table = as_table(value, where)
     timeout = _seconds(table.pop("timeout", "10m"), f"{where}: timeout")
-    for key in table.keys() - _PROBES.keys():
-        raise unknown("key", key, [*_PROBES, "timeout"], where)
+    if strays := table.keys() - _PROBES.keys():
+        raise unknown("key", min(strays), [*_PROBES, "timeout"], where)
     if len(table) != 1:
         raise UsageError(f"{where} needs exactly one of http, tcp and file")
     kind, target = table.popitem()
     if not (isinstance(target, str) and re.fullmatch(_PROBES[kind], target)):
         raise UsageError(f'{where}: write http = "http://HOST:PORT/PATH", tcp = "HOST:PORT" or file = "PATH"')
-    return Readiness(kind, target, timeout)
+    return Readiness(ProbeKind(kind), target, timeout)
 
 
 def _ordered(needs: Mapping[str, tuple[str, ...]], key: str, source: str) -> list[str]:

@@ -22,8 +22,8 @@ def read_selection(options: RunOptions, command: Sequence[str]) -> Selection:
     if options.splits and options.group:
         if options.group > options.splits:
             raise UsageError(f"--group {options.group} is above --splits {options.splits}")
-        for flag in {word.partition("=")[0] for word in command}.intersection(_PYTEST_SPLIT):
-            raise UsageError(f"the command has pytest-split's {flag}, and slurm-launch has --splits; choose one")
+        if flags := {word.partition("=")[0] for word in command}.intersection(_PYTEST_SPLIT):
+            raise UsageError(f"the command has pytest-split's {min(flags)}, and slurm-launch has --splits; choose one")
     return Selection(
         rules(options.test_list, waives=False) if options.test_list else None,
         tuple(rule for path in options.waives for rule in rules(path, waives=True)),

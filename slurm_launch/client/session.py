@@ -103,7 +103,7 @@ def follow_for_near_side(run: RunDir, terminal: bool) -> None:
 def _detach(run: RunDir, console: Console, interrupts: Interrupts) -> Outcome:
     """The only line on success is the run directory, for a script to read."""
     far = _far_side(run, console, interrupts)
-    submitted = far.command("_submit") == 0 if far else submit_here(run, interrupts)
+    submitted = far.outcome_of("_submit") is Outcome.PASSED if far else submit_here(run, interrupts)
     if not submitted or interrupts.since:
         return attach(run, console, interrupts, started=True)
     console.line(str(run.path))
@@ -124,7 +124,7 @@ def attach(run: RunDir, console: Console, interrupts: Interrupts, started: bool 
         except RunDirGone:
             raise
         except (LaunchError, OSError) as error:
-            if not follower.answers_for_job:
+            if not follower.owns_job:
                 raise
             return _give_up(run, error, console)
         return finish(watcher.ledger, console)

@@ -13,13 +13,24 @@ from typing import IO, NamedTuple
 from slurm_launch.client.console import Console
 from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.near_side import DIALOGUE_BEGINS, DIALOGUE_ENDS, PULSE, pass_on_typing
-from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.clock import Deadline, Stopwatch, wait_until
 from slurm_launch.core.files import tail_of
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 
-RECONNECT_PATIENCE = 900.0
+RECONNECT_TIMEOUT = 900.0
 _SSH_FAILED = 255
-_CANCEL_PATIENCE = 9.0
+_NO_PYTHON = (
+    126,
+    127,
+)  # A shell's statuses for a command that it cannot run. A Python that is too old gives the first.
+_NO_ACCESS = 77
+_GUARDED = """
+try:
+    exec({code!r})
+except PermissionError as error:
+    sys.stderr.write(str(error)); sys.exit({status})
+"""
+_CANCEL_TIMEOUT = 9.0
 # A login script may print anything, so a program's own output starts after this line.
 START = "--- slurm-launch ---"
 
@@ -62,8 +73,8 @@ class Ssh:
         words: Sequence[str],
         source: IO[bytes] | None = None,
         sink: IO[bytes] | None = None,
-        patience: float = RECONNECT_PATIENCE,
-        after_cancel: float = _CANCEL_PATIENCE,
+        timeout: float = RECONNECT_TIMEOUT,
+        after_cancel: float = _CANCEL_TIMEOUT,
         pulse: float | None = None,
     ) -> tuple[int, str]:
         """Run the far side's Python, again after each lost connection, so it must be safe to repeat.
@@ -74,14 +85,14 @@ class Ssh:
         def abandoned() -> bool:
             return bool(self._interrupts.since and self._interrupts.since.elapsed >= after_cancel)
 
-        outage, pause = Deadline(patience), 1.0
+        outage, pause = Deadline(timeout), 1.0
         while True:
-            connection = Deadline(0)
+            connection = Stopwatch()
             code, errors = self._once(words, source, sink, abandoned, pulse)
             if code != _SSH_FAILED:
                 return code, errors
             if connection.elapsed > 60:
-                outage, pause = Deadline(patience), 1.0
+                outage, pause = Deadline(timeout), 1.0
             if outage.passed:
                 raise LaunchError(Outcome.INFRASTRUCTURE, f"cannot reach {self.remote.host}: {errors}")
             self._console.say(f"lost the connection to {self.remote.host}; trying again. {errors}")
@@ -124,15 +135,16 @@ class Ssh:
             return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, said
 
     def script(
-        self, code: str, *arguments: str, source: IO[bytes] | None = None, patience: float = RECONNECT_PATIENCE
+        self, code: str, *arguments: str, source: IO[bytes] | None = None, timeout: float = RECONNECT_TIMEOUT
     ) -> IO[bytes]:
         """Run Python code there, and return a file at the start of what it wrote."""
         sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
-        program = f"import os, sys; print({START!r}, flush=True); exec({code!r})"
-        status, errors = self.call(["-c", program, *arguments], source, sink, patience)
+        guarded = _GUARDED.format(code=code, status=_NO_ACCESS)
+        program = f"import os, sys; print({START!r}, flush=True); exec({guarded!r})"
+        status, errors = self.call(["-c", program, *arguments], source, sink, timeout)
         if status:
-            hint = "; name a Python 3.11 or newer there with --python" if status in (4, 126, 127) else ""
-            outcome = Outcome.USAGE_ERROR if hint or "PermissionError" in errors else Outcome.INFRASTRUCTURE
+            hint = "; name a Python 3.11 or newer there with --python" if status in _NO_PYTHON else ""
+            outcome = Outcome.USAGE_ERROR if hint or status == _NO_ACCESS else Outcome.INFRASTRUCTURE
             raise LaunchError(outcome, f"on {self.remote.host}: {errors.rpartition(chr(10))[2]}{hint}")
         sink.seek(0)
         while (line := sink.readline()) and not line.endswith(f"{START}\n".encode()):

@@ -14,25 +14,27 @@ from importlib.machinery import SourceFileLoader
 from slurm_launch.client.request import Request
 from slurm_launch.core.codec import encode
 from slurm_launch.core.files import listing, read_listed, write_atomically
-from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.logged_error import log_line
+from slurm_launch.core.outcome import Fault, UsageError
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
 
+_NO_PYTHON = log_line(UsageError("", Fault.PYTHON))  # The start of a line that says so.
 # Old syntax, so that any Python can say that it is too old.
-_MAIN = """import os, sys
+_MAIN = f"""import os, sys
 if sys.version_info < (3, 11):
     found = (sys.executable, os.uname()[1]) + tuple(sys.version_info[:2])
-    sys.stderr.write("slurm-launch: %s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
+    sys.stderr.write("{_NO_PYTHON}%s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
     sys.exit(4)
 from slurm_launch.cli import program
 program()
 """
-# -I -S: the launcher takes nothing from the environment of the tests.
+# -I -S: slurm-launch takes nothing from the environment of the tests.
 _LAUNCH = """for python in {pythons}; do
     if command -v "$python" >/dev/null 2>&1; then
         exec "$python" -I -S -X utf8 "${{0%/*}}/launcher.pyz" "$@"
     fi
 done
-echo "slurm-launch: there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
+echo "{no_python}there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
 exit 4
 """
 _NEVER_STAGED = "slurm_launch/history/"
@@ -40,7 +42,9 @@ _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes
 
 
 def launch_script(chosen: str | None, ours: str) -> bytes:
-    return os.fsencode(_LAUNCH.format(pythons=shlex.join([chosen] if chosen else [ours, "python3"])))
+    return os.fsencode(
+        _LAUNCH.format(no_python=_NO_PYTHON, pythons=shlex.join([chosen] if chosen else [ours, "python3"]))
+    )
 
 
 def stage(request: Request) -> None:

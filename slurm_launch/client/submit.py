@@ -17,11 +17,11 @@ from slurm_launch.core.files import is_listed, read_listed, write_atomically, wr
 from slurm_launch.core.outcome import LaunchError, Outcome
 from slurm_launch.rundir.events import CANCELLED, Concluded
 from slurm_launch.rundir.paths import AttemptDir, RunDir
-from slurm_launch.rundir.spec import JobRef, RunInfo
+from slurm_launch.rundir.spec import Backend, JobRef, RunInfo
 
 CLAIM_STALE = 75.0  # Longer than NFS caches a file's times.
 _CANCEL_SENT = 3.0
-# Should its job turn up after all, that finds the attempt ended, and exits.
+# If that job starts after all, its supervisor sees ended.json and exits.
 _NEVER_SUBMITTED = Concluded(Outcome.INFRASTRUCTURE, "the client that was to submit the job has not", retry=True)
 
 
@@ -32,7 +32,7 @@ def save_environment(run: RunDir, info: RunInfo) -> None:
 
 
 class Submitter:
-    """One client's dealings with the scheduler."""
+    """Submits and cancels jobs for one client."""
 
     def __init__(self, watcher: RunWatcher) -> None:
         self._watcher = watcher
@@ -43,7 +43,7 @@ class Submitter:
     def scheduler(self) -> Scheduler:
         watcher = self._watcher
         info = watcher.ledger.info
-        if info.backend != "slurm":
+        if not info.is_batch_job:
             return ProcessScheduler()
         return SlurmScheduler(info, watcher.options, watcher.console.say, lambda: watcher.cancelled, self._environment)
 
@@ -61,10 +61,10 @@ class Submitter:
         attempt.path.mkdir(exist_ok=True)
         self._watcher.attempt = attempt
         self._watcher.look()
-        self._job = attempt.job() or self._compete_for(attempt)
+        self._job = attempt.job() or self._claim_and_submit(attempt)
         return self._job
 
-    def _compete_for(self, attempt: AttemptDir) -> JobRef | None:
+    def _claim_and_submit(self, attempt: AttemptDir) -> JobRef | None:
         if self._watcher.cancelled and not is_listed(attempt.claim):
             attempt.end(CANCELLED)
             return None
@@ -81,11 +81,11 @@ class Submitter:
             save_environment(attempt.run, info)
 
         def submit() -> JobRef:
-            if attempt.number == 1 and info.backend != "local":
+            if attempt.number == 1 and info.backend is not Backend.LOCAL:
                 refuse_old_slurm(srun_version())
             return scheduler.submit(attempt, dead)
 
-        work = self._watcher.during(submit, attempt.claim.touch)
+        work = self._watcher.call_while_watching(submit, attempt.claim.touch)
         try:
             if not work.done:
                 raise LaunchError(Outcome.CANCELLED, "cancelled while sbatch gave no answer")
@@ -101,13 +101,13 @@ class Submitter:
         if (bound := attempt.bind(job)).id != job.id or attempt.ending():
             # An earlier sbatch has landed after all, or another client has given the attempt up.
             self.cancel()
-        elif not job.host:
+        elif not job.is_process:
             self._watcher.console.say(f"submitted job {job.id}")
         return bound
 
     def _await_other_client(self, attempt: AttemptDir, scheduler: Scheduler) -> JobRef | None:
-        """It may have been killed just before its sbatch, or just after."""
-        watcher, deadline, touched = self._watcher, Deadline(CLAIM_STALE), 0
+        """Wait for the client that holds the claim. It may have been killed just before its sbatch, or just after."""
+        watcher, deadline, last_touched = self._watcher, Deadline(CLAIM_STALE), 0
 
         def settled() -> bool:
             watcher.look()
@@ -115,11 +115,12 @@ class Submitter:
 
         while not attempt.job() and not attempt.ending():
             wait_until(settled, 5.0, interval=0.05 if deadline.elapsed < 3 else 0.6)
-            search = watcher.during(lambda: scheduler.find(attempt))
+            search = watcher.call_while_watching(lambda: scheduler.find(attempt))
             if search.done and (job := search.result()):
                 return attempt.bind(job)
-            if touched != (touched := attempt.claim.stat().st_mtime_ns):  # A client at work keeps touching it.
-                deadline = Deadline(CLAIM_STALE)
+            touched = attempt.claim.stat().st_mtime_ns
+            if touched != last_touched:  # A client at work keeps touching it.
+                deadline, last_touched = Deadline(CLAIM_STALE), touched
             if watcher.cancelled or deadline.passed:
                 attempt.end(CANCELLED if watcher.cancelled else _NEVER_SUBMITTED)
         return attempt.job()

@@ -11,18 +11,18 @@ from contextlib import suppress
 from slurm_launch.client.console import Console
 from slurm_launch.core import protocol
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
-from slurm_launch.report.ledger import Ledger, Start
+from slurm_launch.report.ledger import AttemptState, Ledger
 
-_CONNECT_PATIENCE = 5.0
-_STACKS_PATIENCE = 60.0
+_CONNECT_TIMEOUT = 5.0
+_STACKS_TIMEOUT = 60.0
 
 
-def _call(ledger: Ledger, start: Start, terminal: bool) -> socket.socket:
+def _call(ledger: Ledger, start: AttemptState, terminal: bool) -> socket.socket:
     """The token is in the run's private directory, so only its owner gets in."""
     visit = protocol.Visit(ledger.run.spec().token, terminal).line()
     for host in start.names:
         try:
-            connection = socket.create_connection((host, start.port), _CONNECT_PATIENCE)
+            connection = socket.create_connection((host, start.port), _CONNECT_TIMEOUT)
         except OSError as error:
             failure = error
             continue
@@ -52,7 +52,7 @@ def read_stacks(ledger: Ledger) -> str:
         raise UsageError("this run was started by a release that cannot show stacks")
     text, lines = "", protocol.Lines()
     with _call(ledger, start, terminal=False) as connection:
-        connection.settimeout(_STACKS_PATIENCE)
+        connection.settimeout(_STACKS_TIMEOUT)
         try:
             while True:
                 for message in _receive(connection, lines):
@@ -79,7 +79,7 @@ class TerminalLink:
         self._console = console
         self._keyboard = keyboard
         self._announce = announce
-        self._start: Start | None = None
+        self._start: AttemptState | None = None
 
     def keep_up_with(self, ledger: Ledger) -> None:
         """Call each attempt's supervisor once it has begun."""
@@ -88,7 +88,7 @@ class TerminalLink:
             self._start = start
             threading.Thread(target=self._stay, args=(ledger, start), daemon=True).start()
 
-    def _stay(self, ledger: Ledger, start: Start) -> None:
+    def _stay(self, ledger: Ledger, start: AttemptState) -> None:
         while start is self._start and not start.conclusion:
             try:
                 with suppress(OSError, ValueError), _call(ledger, start, terminal=True) as connection:

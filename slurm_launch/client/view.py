@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from slurm_launch.client.console import Console
 from slurm_launch.client.rank_output import RankOutput
-from slurm_launch.core.clock import Deadline, format_duration
+from slurm_launch.core.clock import Stopwatch, format_duration
 from slurm_launch.core.names import name_some, plural
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.ledger import Ledger
@@ -22,6 +22,7 @@ from slurm_launch.rundir.events import (
     Retried,
     Running,
     StepBegan,
+    StepPhase,
 )
 from slurm_launch.rundir.journal import Entry
 
@@ -36,20 +37,20 @@ class View:
     def __init__(self, ledger: Ledger, console: Console) -> None:
         self._ledger = ledger
         self._console = console
-        self._output = RankOutput(ledger.run, console, name_steps=ledger.info.worlds != 1)
+        self._output = RankOutput(ledger.run, console, name_steps=ledger.info.side_by_side)
         self._counts: Counter[str] = Counter()
         self._done = 0
         self._worlds = 0
         self._installing: dict[str, dict[str, None]] = {}  # Each step's nodes that are not yet ready.
         self._doing = ""  # Shown while no test runs.
-        self._since = Deadline(0)  # The last sign of progress.
-        self._last_entry = Deadline(0)
+        self._since = Stopwatch()  # The last sign of progress.
+        self._last_entry = Stopwatch()
         self._next_reminder = _FIRST_REMINDER
 
     def introduce(self) -> None:
         info, say = self._ledger.info, self._console.say
         say(f"run directory {self._ledger.run.path}")
-        how = "test by test" if info.judge == "pytest" else "by exit code"
+        how = "test by test" if info.judges_pytest else "by exit code"
         seed = f"seed {info.hash_seed}, so PYTHONHASHSEED={info.hash_seed}"
         say(f"{shlex.join(info.command)} (judge: {info.judge}, {how}; {seed})")
         if info.limits:
@@ -57,11 +58,11 @@ class View:
 
     def show(self, entries: Sequence[Entry]) -> None:
         if entries:
-            self._last_entry = Deadline(0)
+            self._last_entry = Stopwatch()
         if lines := [line for entry in entries for line in self._describe(entry)]:
             self._console.line("\n".join(lines))
         # Where pytest captures, the verdicts are the view, and the output stays in the logs.
-        if self._ledger.info.judge != "pytest" or self._ledger.plan.uncaptured:
+        if self._ledger.shows_rank_output:
             self._output.show()
         else:
             self._output.forget_ended()
@@ -105,7 +106,7 @@ class View:
             self._next_reminder += min(self._next_reminder, 300)
 
     def _now_doing(self, what: str) -> None:
-        self._doing, self._since, self._next_reminder = what, Deadline(0), _FIRST_REMINDER
+        self._doing, self._since, self._next_reminder = what, Stopwatch(), _FIRST_REMINDER
 
     def _progress(self) -> str:
         return f"[{self._done}/{max(self._done, len(self._ledger.planned))}]"
@@ -173,20 +174,20 @@ class View:
             return [line]
         if verbosity < 0:
             return []
-        if info.worlds == 1 or self._worlds <= LISTED_WORLDS:
+        if not info.side_by_side or self._worlds <= LISTED_WORLDS:
             return [line]
         if self._worlds == LISTED_WORLDS + 1:
             return ["slurm-launch: more worlds follow; pytest's -v lists them all"]
         return []
 
     def _on_node_phase(self, event: NodePhase) -> None:
-        if event.phase == "installed":
+        if event.phase is StepPhase.INSTALLED:
             left = self._installing.get(event.step, {})
             left.pop(event.node, None)
             self._doing = f"installing on {name_some(left)}" if left else "at the barrier, or in --prepare"
-        elif event.phase == "released":
-            self._now_doing(f"step {event.step} has started" if self._ledger.info.judge == "pytest" else "")
-        elif event.phase == "ended":
+        elif event.phase is StepPhase.RELEASED:
+            self._now_doing(f"step {event.step} has started" if self._ledger.info.judges_pytest else "")
+        elif event.phase is StepPhase.ENDED:
             self._installing.pop(event.step, None)
             self._output.end(event.step)
 

@@ -12,7 +12,7 @@ from slurm_launch.client.rank_output import STREAMED_RANKS
 from slurm_launch.client.terminal import TerminalLink
 from slurm_launch.client.view import View
 from slurm_launch.core.background import Background
-from slurm_launch.core.clock import Deadline
+from slurm_launch.core.clock import Deadline, Stopwatch
 from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import LaunchError, Outcome
 from slurm_launch.core.run_options import RunOptions
@@ -47,10 +47,10 @@ class RunWatcher:
         self.ledger = Ledger(run)
         self.view = View(self.ledger, console)
         self.cancelled = False
-        self.silent_for = Deadline(0)  # Since any sign of life.
+        self.silent_for = Stopwatch()  # Since any sign of life.
         self.attempt: AttemptDir | None = None  # The one being followed.
         self.terminal: TerminalLink | None = None
-        self._idle_for = Deadline(0)  # Since anything that the user would see.
+        self._idle_for = Stopwatch()  # Since anything that the user would see.
         self._renewal = Deadline(0)
         self._last_glance: object = None
         self._interrupts = interrupts
@@ -80,9 +80,9 @@ class RunWatcher:
         if self.terminal:
             self.terminal.keep_up_with(self.ledger)
         if entries:
-            self.silent_for = Deadline(0)
+            self.silent_for = Stopwatch()
         if self.console.rank_bytes != shown or any(not isinstance(entry.event, Alive) for entry in entries):
-            self._idle_for = Deadline(0)
+            self._idle_for = Stopwatch()
         self._renew_lease()
 
     def pause(self, seconds: float) -> None:
@@ -105,7 +105,7 @@ class RunWatcher:
         """In filesystem calls: some for the run, some for each attempt, and one for each log that is shown."""
         ledger, attempts = self.ledger, self.attempt.number if self.attempt else 1
         logs = 0
-        if ledger.steps and (ledger.info.judge != "pytest" or ledger.plan.uncaptured):
+        if ledger.steps and ledger.shows_rank_output:
             logs = 1 + min(max(len(step.hosts) for step in ledger.steps.values()), STREAMED_RANKS)
         return 3 + 4 * attempts + logs
 
@@ -128,9 +128,9 @@ class RunWatcher:
             with suppress(OSError), open(os.open(self.attempt.lease, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.write(os.urandom(8).hex().encode())
 
-    def during(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Background[T]:
+    def call_while_watching(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Background[T]:
         """Keep looking during a call to Slurm. After a cancel, it may be left unfinished."""
-        work, began = Background(call), Deadline(0)
+        work, began = Background(call), Stopwatch()
         while not work.wait(LONGEST_PAUSE if began.elapsed < _IDLE_AFTER else 0.5) and not self.cancel_is_overdue:
             self.look()
             self.console.pause(0.001)

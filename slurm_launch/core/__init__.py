@@ -1,1 +1,1 @@
-"""What the four programs agree on. Imports nothing else of ours."""
+"""What the client, the supervisor, the ranks and the node agents agree on. Imports nothing else of ours."""

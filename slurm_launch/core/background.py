@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Background(Generic[T]):
-    """A daemon thread, unlike those of concurrent.futures, never holds up the process's exit."""
+    """One call in a daemon thread, and its result. A thread of concurrent.futures would hold up the process's exit."""
 
     def __init__(self, call: Callable[[], T], when_done: Callable[[], object] = lambda: None) -> None:
         self._done = threading.Event()

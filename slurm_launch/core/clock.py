@@ -39,14 +39,23 @@ def parse_slurm_time(text: str) -> float | None:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-class Deadline:
-    def __init__(self, seconds: float) -> None:
+class Stopwatch:
+    """Measures the time since it was made."""
+
+    def __init__(self) -> None:
         self._start = time.monotonic()
-        self._end = self._start + seconds
 
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._start
+
+
+class Deadline(Stopwatch):
+    """A time limit that runs from when it was made."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._end = self._start + seconds
 
     @property
     def left(self) -> float:

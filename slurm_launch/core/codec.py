@@ -9,12 +9,15 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass_transform()
 class Record:
-    """Fields and nothing more. Every rank defines all messages, and a named tuple takes 20 times as long to define."""
+    """A light dataclass, whose instances compare and hash by identity.
+
+    Every rank defines all messages, and a named tuple takes 20 times as long to define.
+    """
 
     _fields: ClassVar[tuple[str, ...]]
     _required: ClassVar[frozenset[str]]
@@ -25,9 +28,11 @@ class Record:
         setattr(cls, "__match_args__", cls._fields)  # noqa: B010 - mypy forbids the assignment
 
     def __init__(self, *values: object, **named: object) -> None:
-        vars(self).update(zip(self._fields, values, strict=False), **named)
-        if missing := self._required.difference(vars(self)):
-            raise TypeError(f"it lacks {', '.join(missing)}")
+        if values:
+            named.update(zip(self._fields, values, strict=False))
+        if not named.keys() >= self._required:
+            raise TypeError(f"it lacks {', '.join(self._required - named.keys())}")
+        self.__dict__ = named
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
@@ -38,6 +43,8 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):  # A StrEnum too, which is written as its value.
+        return value
     if isinstance(value, Enum):
         return value.name.lower()
     if not isinstance(value, (tuple, Record)):
@@ -49,7 +56,7 @@ def _plain(value: Any) -> Any:
 
 def encode(record: "NamedTuple | Record", **extra: object) -> bytes:
     """One line of ASCII, whatever the strings hold."""
-    return _to_json(extra | _fields(record)).encode() + b"\n"
+    return to_json(extra | _fields(record)).encode() + b"\n"
 
 
 def decode(kind: type[T], data: object) -> T:
@@ -75,8 +82,8 @@ def _decoder(kind: Any) -> Decoder:
     if hasattr(kind, "_fields"):
         fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
         return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
-    if isinstance(kind, type) and issubclass(kind, Enum):
+    if isinstance(kind, type) and issubclass(kind, Enum) and not issubclass(kind, str):
         return lambda data: kind[data.upper()]
-    if kind in (int, float, str, bool):
+    if isinstance(kind, type) and issubclass(kind, (int, float, str)):
         return cast(Decoder, kind)
     return lambda data: data

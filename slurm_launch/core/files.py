@@ -13,7 +13,7 @@ from slurm_launch.core.outcome import UsageError
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
-CACHE_PATIENCE = 65.0  # NFS remembers a miss for up to a minute.
+CACHE_TIMEOUT = 65.0  # NFS remembers a miss for up to a minute.
 MAX_USER_FILE = 64 << 20
 
 
@@ -27,14 +27,14 @@ def nameless_file() -> int:
         return os.dup(file.fileno())
 
 
-def patiently(action: Callable[[], T], passing: tuple[int, ...] = (errno.ESTALE,)) -> T:
+def retry_on_errno(action: Callable[[], T], errnos: tuple[int, ...] = (errno.ESTALE,)) -> T:
     """Repeat `action` while it fails in a way that a cache expiring will cure."""
-    deadline = Deadline(CACHE_PATIENCE)
+    deadline = Deadline(CACHE_TIMEOUT)
     while True:
         try:
             return action()
         except OSError as error:
-            if error.errno not in passing or deadline.passed:
+            if error.errno not in errnos or deadline.passed:
                 raise
         time.sleep(0.02)
 
@@ -42,7 +42,7 @@ def patiently(action: Callable[[], T], passing: tuple[int, ...] = (errno.ESTALE,
 def listing(directory: StrPath) -> list[str]:
     """List, don't stat: a look-up that missed keeps missing until the cache expires."""
     try:
-        return patiently(lambda: os.listdir(directory))
+        return retry_on_errno(lambda: os.listdir(directory))
     except FileNotFoundError:
         return []
 
@@ -61,11 +61,11 @@ def read_listed(path: StrPath, offset: int = 0, size: int = -1) -> bytes:
             return file.read(size)
 
     try:
-        return patiently(read)
+        return retry_on_errno(read)
     except FileNotFoundError:
         if not is_listed(path):
             raise
-        return patiently(read, (errno.ESTALE, errno.ENOENT))
+        return retry_on_errno(read, (errno.ESTALE, errno.ENOENT))
 
 
 @contextmanager

@@ -20,22 +20,39 @@ class Trait(Flag):
     NONE = 0
     COMMON = auto()  # Most people need it, so --help shows it first.
     SECRET = auto()  # Its values are NAME=VALUE, and only the names may be shown.
-    ONCE = auto()  # It belongs to one run: a rerun does not repeat it.
+    VARIABLES = auto()  # It sets variables: a config may give it as a table, and the layers add up.
+    NOT_IN_RERUN = auto()  # It belongs to one run, so a rerun does not repeat it.
     LIMIT = auto()  # The run and its report show it where it differs from its default.
     FILE = auto()  # It names files that the nodes read.
     SBATCH = auto()  # sbatch gets it as it is.
+    SRUN = auto()  # srun gets it as it is, for a step whose ranks Slurm places.
     SHAPE = auto()  # It gives the number of ranks or nodes. No role inherits it.
+    WHOLE_RUN = auto()  # No role may set its own, and the node agents get it.
+    CONTAINER = auto()  # The step that unpacks a role's container image gets it.
     JUDGED_ONLY = auto()  # Services do not inherit it, and neither do `doctor` and `clean`.
     NEEDS_PYTEST = auto()  # It means nothing for a command that is judged by exit code.
+    SHARD = auto()  # It decides which tests a shard gets, so a rerun of the whole shard repeats it.
     SETUP = auto()  # It makes the software that the command runs in.
-    RUN_ONLY = auto()  # It is part of the user's run itself, so no job of our own has it.
+    RUN_ONLY = auto()  # It is part of the user's own work, so the jobs of `doctor`, `clean` and `shard` leave it out.
     CLUSTER = auto()  # It means nothing for a job on this machine alone.
     BACKEND = auto()  # It says where the ranks run, so it excludes the others that do.
-    WORDS = auto()  # It is a command, which a config may give as a list of words.
+    ARGV = auto()  # It is a command, which a config may give as a list of words.
+
+
+class BadOption(UsageError):
+    """An option has a value that cannot be parsed."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"--{key}: {reason}")
+        self.key = key
+        self.reason = reason
 
 
 class Option(Generic[T]):
-    """No `metavar` makes a switch. A list as `default` makes an option that can be repeated."""
+    """One option of the command line and the config. As an attribute of `Options`, it gives its parsed value.
+
+    With no `metavar` it is a switch. With a list as `default` it can be repeated.
+    """
 
     def __init__(
         self,
@@ -69,7 +86,7 @@ class Option(Generic[T]):
         try:
             value = vars(options)[self.name] = None if raw is None else self.parse(raw)
         except ValueError as error:
-            raise UsageError(f"--{self.key}: {error}") from None
+            raise BadOption(self.key, str(error)) from None
         return value
 
 
@@ -97,12 +114,15 @@ class Options:
         return [option.key for option in cls.declared() if option.traits & traits]
 
     @classmethod
-    def among(cls, given: Mapping[str, Raw]) -> dict[str, Raw]:
-        """Those of `given` that this class declares."""
-        keys = {option.key for option in cls.declared()}
+    def among(cls, given: Mapping[str, Raw], traits: Trait = Trait.NONE) -> dict[str, Raw]:
+        """Those of `given` that this class declares. With `traits`, only those that have any of them."""
+        keys = {option.key for option in cls.declared() if not traits or option.traits & traits}
         return {key: raw for key, raw in given.items() if key in keys}
 
-    def unusual(self, traits: Trait) -> list[str]:
+    def was_given(self, option: Option[Any]) -> bool:
+        return option.key in self.given
+
+    def non_default(self, traits: Trait) -> list[str]:
         """The options that have any of these traits, and differ from their defaults."""
         defaults = type(self)({})
         return [
@@ -130,7 +150,7 @@ def switch(help: str, traits: Trait = Trait.NONE) -> Option[bool]:
     return Option(bool, False, "", help, traits)
 
 
-def whole(least: int, most: int) -> Callable[[str], int]:
+def int_between(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and least <= int(text) <= most):
             raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
@@ -145,7 +165,7 @@ def limit(text: str) -> float:
     return seconds
 
 
-def filled(text: str) -> str:
+def non_empty(text: str) -> str:
     if not text.strip():
         raise ValueError("the value is empty")
     return text
@@ -165,34 +185,50 @@ class EntryOptions(Options):
     """What every rank does before the command. `run` and `exec` share these."""
 
     install = repeated(
-        filled, "CMD", "shell command that installs into $SLURM_LAUNCH_PREFIX, once per node", Trait.SETUP
+        non_empty, "CMD", "shell command that installs into $SLURM_LAUNCH_PREFIX, once per node", Trait.SETUP
     )
     requirements = optional(
-        filled,
+        non_empty,
         "FILE",
-        "make the prefix a virtual environment with these requirements",
+        "create a virtual environment on each node, and pip-install this file into it",
         Trait.COMMON | Trait.FILE | Trait.SETUP,
     )
     install_key = repeated(
-        filled, "FILE", "reuse the install in later jobs while this file is unchanged", Trait.FILE | Trait.SETUP
+        non_empty, "FILE", "reuse the install in later jobs while this file is unchanged", Trait.FILE | Trait.SETUP
     )
     install_timeout = Option(
-        limit, "45m", "TIME", "limit for each install try, and for --source and --prepare", Trait.LIMIT
+        limit,
+        "45m",
+        "TIME",
+        "limit for each install try, and for --source and --prepare",
+        Trait.LIMIT | Trait.CONTAINER,
     )
-    install_attempts = Option(whole(1, 100), "3", "N", "how often the install is tried", Trait.LIMIT)
+    install_attempts = Option(int_between(1, 100), "3", "N", "how often the install is tried", Trait.LIMIT)
     install_retry_wait = Option(parse_duration, "60s", "TIME", "pause between install tries", Trait.LIMIT)
     prepare = optional(
-        filled,
+        non_empty,
         "CMD",
-        "shell command that rank 0 runs once per step, after the install",
+        "shell command that rank 0 runs after the install: in each step, or with --worlds in the first",
         Trait.JUDGED_ONLY | Trait.RUN_ONLY,
     )
     source = optional(
-        filled, "FILE", "shell lines that every rank runs first, under `set -e`", Trait.FILE | Trait.SETUP
+        non_empty, "FILE", "shell lines that every rank runs first, under `set -e`", Trait.FILE | Trait.SETUP
     )
-    env = repeated(assignment, "K=V", "variable for the command; K alone passes on its present value", Trait.SECRET)
-    barrier_timeout = Option(limit, "1h", "TIME", "how long a rank that is ready waits for the others", Trait.LIMIT)
-    node_dir = optional(filled, "DIR", "node-local directory for installs; by default the node's temp directory")
+    env = repeated(
+        assignment,
+        "K=V",
+        "variable for the command; K alone passes on its present value",
+        Trait.SECRET | Trait.VARIABLES,
+    )
+    barrier_timeout = Option(
+        limit, "1h", "TIME", "how long a rank that is ready waits for the others", Trait.LIMIT | Trait.CONTAINER
+    )
+    node_dir = optional(
+        non_empty,
+        "DIR",
+        "node-local directory for installs; by default the node's temp directory",
+        Trait.WHOLE_RUN | Trait.CONTAINER,
+    )
     torch_env = switch("set RANK, WORLD_SIZE, MASTER_ADDR and the rest, as torchrun does", Trait.JUDGED_ONLY)
 
     @property
@@ -208,7 +244,11 @@ class EntryOptions(Options):
 
     @property
     def input_files(self) -> list[str]:
-        return [path for path in (self.requirements, self.source, *self.install_key) if path]
+        paths: list[str] = []
+        for option in self.declared():
+            if option.traits & Trait.FILE and (value := getattr(self, option.name)):
+                paths += value if option.repeats else [value]
+        return paths
 
     def check_files(self) -> None:
         for path in self.input_files:
@@ -219,5 +259,5 @@ class EntryOptions(Options):
 class ExecOptions(EntryOptions):
     """The options of `exec`."""
 
-    workspace = optional(filled, "DIR", "shared directory for markers; by default the submit directory")
-    barrier_name = Option(filled, "main", "NAME", "tells two barriers in one step apart")
+    workspace = optional(non_empty, "DIR", "shared directory for the barrier's files; by default $SLURM_SUBMIT_DIR")
+    barrier_name = Option(non_empty, "main", "NAME", "tells two barriers in one step apart")

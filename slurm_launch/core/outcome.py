@@ -35,7 +35,10 @@ class Status(Enum):
 
     @property
     def red(self) -> bool:
-        return self in (Status.FAILED, Status.ERROR)
+        return self in _RED
+
+
+_RED = (Status.FAILED, Status.ERROR)
 
 
 class Fault(Enum):

@@ -9,6 +9,7 @@ from slurm_launch.core.clock import wait_until
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
+_STAT_PARENT, _STAT_START_TIME = 1, 19  # Among the fields that `_stat` returns.
 # Makes a rank dump its stack. Libraries such as PETSc claim the classic signals, but not the real-time ones.
 STACK_SIGNAL = signal.SIGRTMAX - 7
 
@@ -72,7 +73,7 @@ def variable(pid: int, name: str) -> str:
 def ancestors(pid: int) -> list[int]:
     found = []
     while fields := _stat(pid):
-        pid = int(fields[1])
+        pid = int(fields[_STAT_PARENT])
         found.append(pid)
     return found
 
@@ -86,14 +87,14 @@ def _stat(pid: int | str) -> list[bytes]:
 def birth(pid: int) -> str:
     """Tells a process from a later one with its id. Empty once it has ended."""
     fields = _stat(pid)
-    return fields[19].decode() if fields else ""
+    return fields[_STAT_START_TIME].decode() if fields else ""
 
 
 def descendants(root: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc"):
         if name.isdecimal() and (fields := _stat(name)):
-            children.setdefault(int(fields[1]), []).append(int(name))
+            children.setdefault(int(fields[_STAT_PARENT]), []).append(int(name))
     found = list(children.get(root, ()))
     for pid in found:
         found += children.get(pid, ())

@@ -1,7 +1,10 @@
 """Every message between the supervisor and the plugin, a rank's parent, a node agent or a client.
 
 A message is one line of JSON, whose first key is its type. The plugin cannot import this module, so
-`tests/plugin/test_protocol.py` holds what it sends and expects against these records.
+`tests/plugin/test_protocol.py` checks what it sends and expects against these records.
+
+A client may belong to a later release than the supervisor that it calls. So `Visit`, `Said`, `Typed`,
+`Resumed`, `Ping`, `Beat` and `End` must keep their names and fields.
 """
 
 import json
@@ -11,6 +14,10 @@ from slurm_launch.core.outcome import Fault, Outcome, Status
 
 MAX_MESSAGE = 1 << 20
 _TYPE_STARTS = len('{"type":"')
+
+
+class ProtocolError(ValueError):
+    """What has arrived is no message, or is too long."""
 
 
 class Message(Record):
@@ -50,7 +57,7 @@ class Ping(Message):
     """The supervisor's heartbeat."""
 
 
-class Lost(Message):
+class ConnectionLost(Message):
     """Made up by the supervisor's port, for a connection that has closed or fallen silent."""
 
 
@@ -62,7 +69,7 @@ class Released(Message):
     """This rank has passed the barrier, or this agent is ready."""
 
 
-class Refused(Message):
+class FatalError(Message):
     """The command cannot be run, and the attempt must end."""
 
     outcome: Outcome
@@ -94,13 +101,13 @@ class Snapshot(Record):
     advice: str = ""  # Why there are no native frames.
 
 
-class Dump(Message):
-    """Answer with `Dumped`."""
+class DumpStack(Message):
+    """Answer with `StackDump`."""
 
     thorough: bool = True  # There is time for py-spy.
 
 
-class Dumped(Message):
+class StackDump(Message):
     """A rank that still runs, as it is now."""
 
     snapshot: Snapshot
@@ -118,62 +125,73 @@ class Terminate(Message):
     """Send SIGTERM to all processes of a service's rank."""
 
 
-class Drained(Message):
+class AllProcessesExited(Message):
     """The rank has no process left."""
 
 
 # Between the supervisor and a node agent.
 
 
-class Unfit(Message):
+class NodeCheckFailed(Message):
     """The node has failed --node-check."""
 
-    text: str
+    how: str  # As in "exited with status 1".
+    output: str
 
 
 class RollCall(Message):
-    """Answer with `Salvaged` for each of these logs that is known here, and then with `Present`."""
+    """Answer with `CrashSnapshot` for each of these ranks that was on this node, and then with `RollCallAnswer`."""
 
     number: int
-    lost_logs: tuple[str, ...] = ()
+    step: str = ""
+    lost_ranks: tuple[int, ...] = ()
 
 
-class Salvaged(Message):
+class CrashSnapshot(Message):
     """What is left of a rank whose parent was killed."""
 
-    log: str
+    step: str
+    rank: int
     snapshot: Snapshot
 
 
-class Present(Message):
+class RollCallAnswer(Message):
     """The node is alive."""
 
     number: int
     disk_trouble: str = ""
 
 
-class Forget(Message):
+class ForgetStep(Message):
     """This step has ended, so nothing of its ranks need be kept."""
 
     step: str
 
 
-class Saving(Message):
+class SavingArtifact(Message):
     """The agent begins to copy this artifact."""
 
     path: str
 
 
-class Swept(Message):
+class SweepFinished(Message):
     """The agent has saved the artifacts, and removed what the attempt left on its node."""
 
     warnings: tuple[str, ...]
 
 
+class CrashFiles(Message):
+    """From a rank's parent to its node's agent, with descriptors of the rank's stack file and captured output."""
+
+    step: str
+    rank: int
+    log: str
+
+
 # Between the supervisor and the plugin, in the order of a session.
 
 
-class Opened(Message):
+class SessionStarted(Message):
     """A pytest has started, and has imported no conftest yet."""
 
     junit_path: str = ""
@@ -193,18 +211,18 @@ class CacheUse(Record):
 
 
 class CacheWanted(Message):
-    """--lf, --ff, --nf or --sw needs the cache. Answer with `CacheIs`."""
+    """--lf, --ff, --nf or --sw needs the cache. Answer with `CacheFile`."""
 
     use: CacheUse
 
 
-class CacheIs(PluginOrder):
+class CacheFile(PluginOrder):
     """The file that stands in for the cache in every step."""
 
     path: str
 
 
-class Uncollectable(Message):
+class CollectionError(Message):
     """An error during collection."""
 
     name: str
@@ -216,14 +234,14 @@ class Settings(Record):
 
     maxfail: int = 0
     collect_only: bool = False
-    keep_going: bool = False
+    continue_on_collection_errors: bool = False
     uncaptured: bool = False
-    splitting: bool = False
+    pytest_split_active: bool = False
     junit_path: str = ""
     junit_prefix: str = ""
     rootdir: str = ""
     python: str = ""
-    coverage: str = ""
+    coverage: str = ""  # pytest-cov's options as JSON, which only the plugin's `combine` reads.
     timeout: float = 0.0  # pytest-timeout's, for a test with no marker.
     fail_on_flaky: bool = False
     unmarked_serial: bool = False  # The suite is written for a runner that gives an unmarked test one process.
@@ -232,7 +250,7 @@ class Settings(Record):
     durations: int | None = None
     durations_min: float = 0.005
     warnings: bool = True
-    unmerged: tuple[str, ...] = ()  # Options for a report that each rank writes over the others'.
+    per_rank_report_flags: tuple[str, ...] = ()  # Options for a report that each rank writes over the others'.
     cache: CacheUse = CacheUse()
 
 
@@ -241,7 +259,7 @@ class Collected(Message):
 
     digest: str
     mpi_size: int  # 0 if MPI is not initialised.
-    settings: Settings
+    settings: Settings = Settings()  # Only rank 0 sends them.
 
 
 class ListItems(PluginOrder):
@@ -275,39 +293,39 @@ class Items(Message):
     last: bool
 
 
-class Run(PluginOrder):
+class RunTest(PluginOrder):
     """Run the test at this place in the collection."""
 
     position: int
     following: int | None  # The test that will most likely come next. Its fixtures stay set up.
     waived: bool = False
-    try_number: int = 1
+    execution_count: int = 1  # As pytest-rerunfailures counts: 1, and 1 more for each failure of the test's own.
 
 
-class Leaving(Message):
+class TeardownStarted(Message):
     """The rank tears down fixtures that it had kept for a test that did not come."""
 
 
-class Left(Message):
+class TeardownFinished(Message):
     """That teardown is over."""
 
     error: str = ""
 
 
-class Limited(Message):
+class FunctionTimeout(Message):
     """pytest-timeout limits only the test's function, which begins now. With 0 seconds, it has ended."""
 
     position: int
     seconds: float
 
 
-class Trouble(Message):
-    """A phase of a test failed or skipped, so this rank may have left its peers behind."""
+class PhaseReport(Message):
+    """A phase of a test has failed or skipped, so this rank may have left its peers behind."""
 
     position: int
     status: Status
     phase: str = "call"
-    place: str = ""  # A digest of the whole stack.
+    stack_digest: str = ""
     message: str = ""
     text: str = ""
     output: str = ""
@@ -315,17 +333,17 @@ class Trouble(Message):
     line_number: int = 0
     raised: bool = True  # False for a skip, or for a call of pytest.xfail().
     provisional: bool = False  # The bare exception, sent before any other plugin has seen it.
-    self_contained: bool = False  # No stray message could have caused it.
-    final: bool = False  # pytest-rerunfailures is told not to rerun after this error.
+    independent: bool = False  # It is independent of earlier tests: no stray message could have caused it.
+    forbids_rerun: bool = False  # pytest-rerunfailures is told not to rerun after this error.
 
 
-class Called(Message):
+class CallPassed(Message):
     """The test's function has passed, and the teardown that follows may be long."""
 
     position: int
 
 
-class Done(Message):
+class TryFinished(Message):
     """The test is torn down."""
 
     position: int
@@ -344,17 +362,17 @@ class WarningSeen(Message):
     test: str
 
 
-class Finish(PluginOrder):
-    """No more tests in this session. It overtakes any `Run` that is waiting."""
+class FinishSession(PluginOrder):
+    """No more tests in this session. It overtakes any `RunTest` that is waiting."""
 
     failed: bool = False  # pytest is to exit as after a failure, on every rank.
 
 
-class TornDown(Message):
+class FixturesTornDown(Message):
     """Every fixture is torn down, so the rank has given all its evidence for this session."""
 
 
-class Leaked(Message):
+class LeakedProcess(Message):
     """A process that a test started is still there."""
 
     test: str
@@ -367,7 +385,7 @@ class Interrupted(Message):
     text: str
 
 
-class Finished(Message):
+class SessionFinished(Message):
     """pytest's session has ended."""
 
     status: int
@@ -376,15 +394,15 @@ class Finished(Message):
 # The debugger: between the plugin, the supervisor and a client's terminal.
 
 
-class Stopped(Message):
-    """A rank wants the terminal. Answer with `Attached` or `Detached`."""
+class DebuggerEntered(Message):
+    """A rank wants the terminal. Answer with `TerminalAttached` or `TerminalDetached`."""
 
 
-class Attached(PluginOrder):
+class TerminalAttached(PluginOrder):
     """There is a terminal, and the limits stand still."""
 
 
-class Detached(PluginOrder):
+class TerminalDetached(PluginOrder):
     """There is no terminal, or no longer."""
 
 
@@ -421,12 +439,11 @@ def is_for_plugin(line: bytes) -> bool:
 
 
 def parse(line: bytes) -> Message:
-    """Raises ValueError for anything else."""
     try:
         record = json.loads(line.decode())
         return decode(_KINDS[record["type"]], record)
-    except (TypeError, KeyError, RecursionError, OverflowError) as error:
-        raise ValueError(f"not a message: {error}") from None
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
+        raise ProtocolError(f"not a message: {error}") from None
 
 
 class Lines:
@@ -437,8 +454,8 @@ class Lines:
         self._rest = b""
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The lines that `data` completes. Raises ValueError past the limit."""
+        """The lines that `data` completes."""
         *lines, self._rest = (self._rest + data).split(b"\n")
         if len(self._rest) > self.limit:
-            raise ValueError(f"a message is longer than {self.limit} bytes")
+            raise ProtocolError(f"a message is longer than {self.limit} bytes")
         return lines

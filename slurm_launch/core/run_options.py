@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from enum import StrEnum
+from typing import NamedTuple
 
 from slurm_launch.core.clock import parse_slurm_time
 from slurm_launch.core.options import (
@@ -9,16 +11,16 @@ from slurm_launch.core.options import (
     Option,
     Options,
     Trait,
-    filled,
+    int_between,
     limit,
+    non_empty,
     optional,
     repeated,
     switch,
-    whole,
 )
 
 MAX_RANKS = 16384
-_ranks = whole(1, MAX_RANKS)
+_ranks = int_between(1, MAX_RANKS)
 
 
 def _word(text: str) -> str:
@@ -27,10 +29,16 @@ def _word(text: str) -> str:
     return text
 
 
-def _nodes(text: str) -> str:
-    for bound in text.split("-", 1):
-        _ranks(bound)
-    return text
+class NodeRange(NamedTuple):
+    """Slurm's -N, which is a number or MIN-MAX."""
+
+    least: int
+    most: int
+
+
+def _nodes(text: str) -> NodeRange:
+    bounds = [_ranks(bound) for bound in text.split("-", 1)]
+    return NodeRange(bounds[0], bounds[-1])
 
 
 def _gpus(text: str) -> str:
@@ -44,10 +52,18 @@ def _slurm_time(text: str) -> str:
     return text
 
 
-def _judge(text: str) -> str:
-    if text not in ("pytest", "exit-code"):
-        raise ValueError(f"{text!r} is neither pytest nor exit-code")
-    return text
+class JudgeMode(StrEnum):
+    """How the result of a command is decided."""
+
+    PYTEST = "pytest"
+    EXIT_CODE = "exit-code"
+
+
+def _judge(text: str) -> JudgeMode:
+    try:
+        return JudgeMode(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is neither pytest nor exit-code") from None
 
 
 def _worlds(text: str) -> int:
@@ -61,40 +77,44 @@ def _worlds(text: str) -> int:
 
 
 def _job_id(text: str) -> str:
-    return str(whole(1, 2**32)(text))
+    return str(int_between(1, 2**32)(text))
 
 
 def _command(text: str) -> tuple[str, ...]:
-    return tuple(shlex.split(filled(text)))
+    return tuple(shlex.split(non_empty(text)))
 
 
 class RoleOptions(EntryOptions):
     """What may differ from one role to the next."""
 
     nodes = optional(_nodes, "N", "number of nodes", Trait.COMMON | Trait.SBATCH | Trait.SHAPE, "-N")
-    ntasks = optional(_ranks, "N", "number of ranks", Trait.SBATCH | Trait.SHAPE, "-n")
-    ntasks_per_node = optional(_ranks, "N", "ranks on each node", Trait.COMMON | Trait.SBATCH | Trait.SHAPE)
-    cpus_per_task = optional(whole(1, 65535), "N", "CPUs for each rank", Trait.SBATCH, "-c")
+    ntasks = optional(_ranks, "N", "number of ranks", Trait.SBATCH | Trait.SRUN | Trait.SHAPE, "-n")
+    ntasks_per_node = optional(
+        _ranks, "N", "ranks on each node", Trait.COMMON | Trait.SBATCH | Trait.SRUN | Trait.SHAPE
+    )
+    cpus_per_task = optional(int_between(1, 65535), "N", "CPUs for each rank", Trait.SBATCH, "-c")
     gpus_per_node = optional(_gpus, "[TYPE:]N", "GPUs on each node", Trait.COMMON | Trait.SBATCH)
-    srun_arg = repeated(_word, "ARG", "one more argument for each srun of ranks")
+    srun_arg = repeated(_word, "ARG", "one more argument for each srun of ranks", Trait.CONTAINER)
     mpi = Option(_word, "pmix", "TYPE", "srun's MPI plugin: pmix for Open MPI, pmi2 for MPICH, or none")
     judge = optional(_judge, "HOW", "pytest or exit-code; by default it follows from the command", Trait.JUDGED_ONLY)
     workers = optional(
         _command,
         "CMD",
         "leader mode: rank 0 runs the command, and the other ranks run CMD",
-        Trait.JUDGED_ONLY | Trait.RUN_ONLY | Trait.WORDS,
+        Trait.JUDGED_ONLY | Trait.RUN_ONLY | Trait.ARGV,
     )
     scrub_mpi_env = switch(
         "start the command without the step's PMI, MPI and Slurm rank variables", Trait.JUDGED_ONLY | Trait.RUN_ONLY
     )
     wrapper = optional(
-        _command, "CMD", "start each rank through CMD, such as `apptainer exec image.sif`", Trait.SETUP | Trait.WORDS
+        _command, "CMD", "start each rank through CMD, such as `apptainer exec image.sif`", Trait.SETUP | Trait.ARGV
     )
     container_image = optional(
-        _word, "IMAGE", "start each rank in this image, through pyxis", Trait.SETUP | Trait.CLUSTER
+        _word, "IMAGE", "start each rank in this image, through pyxis", Trait.SETUP | Trait.CLUSTER | Trait.CONTAINER
     )
-    container_mounts = repeated(_word, "SRC:DST", "more mounts for --container-image", Trait.SETUP | Trait.CLUSTER)
+    container_mounts = repeated(
+        _word, "SRC:DST", "more mounts for --container-image", Trait.SETUP | Trait.CLUSTER | Trait.CONTAINER
+    )
 
 
 class RunOptions(RoleOptions):
@@ -120,10 +140,12 @@ class RunOptions(RoleOptions):
     nodelist = optional(_word, "NODES", "nodes that the job must have", Trait.SBATCH, "-w")
     exclude = optional(_word, "NODES", "nodes that the job must not have", Trait.SBATCH, "-x")
     node_check = optional(
-        filled, "CMD", "shell command that each node runs first; one that fails it counts as dead", Trait.CLUSTER
+        non_empty, "CMD", "shell command that each node runs first; one that fails it counts as dead", Trait.CLUSTER
     )
     sbatch_arg = repeated(_word, "ARG", "one more argument for sbatch")
-    python = optional(_word, "PATH", "runs the launcher on the nodes; by default the client's, else python3")
+    python = optional(
+        _word, "PATH", "the Python that runs slurm-launch on the nodes; by default this one, or else python3"
+    )
     local = switch("no Slurm: ranks run on this machine, on -N pretend nodes", Trait.COMMON | Trait.BACKEND)
     in_allocation = switch("use the salloc or sbatch allocation that this is started in", Trait.BACKEND | Trait.CLUSTER)
     jobid = optional(
@@ -133,12 +155,15 @@ class RunOptions(RoleOptions):
     ssh_arg = repeated(_word, "ARG", "one more argument for ssh")
     ssh_dir = Option(_word, ".slurm-launch", "DIR", "where on HOST, from its home directory; the nodes must share it")
     run_dir = optional(
-        filled, "DIR", "a new or empty directory; by default a new one in .slurm-launch/", Trait.ONCE | Trait.RUN_ONLY
+        non_empty,
+        "DIR",
+        "a new or empty directory; by default a new one in .slurm-launch/",
+        Trait.NOT_IN_RERUN | Trait.RUN_ONLY,
     )
-    detach = switch("submit, print the run directory and exit", Trait.ONCE | Trait.RUN_ONLY)
+    detach = switch("submit, print the run directory and exit", Trait.NOT_IN_RERUN | Trait.RUN_ONLY)
     queue_timeout = optional(limit, "TIME", "give up on a job that is pending for this long", Trait.LIMIT)
     lease = optional(limit, "TIME", "the job cancels itself when no client has followed it for this long", Trait.LIMIT)
-    retries = Option(whole(0, 100), "1", "N", "new submissions after an infrastructure failure", Trait.LIMIT)
+    retries = Option(int_between(0, 100), "1", "N", "new submissions after an infrastructure failure", Trait.LIMIT)
     worlds = Option(
         _worlds,
         "1",
@@ -153,7 +178,7 @@ class RunOptions(RoleOptions):
         Trait.COMMON | Trait.NEEDS_PYTEST | Trait.SHAPE,
     )
     reruns = Option(
-        whole(0, 100),
+        int_between(0, 100),
         "0",
         "N",
         "run a failed, crashed or hung test again, in a fresh world",
@@ -161,13 +186,16 @@ class RunOptions(RoleOptions):
     )
     fail_on_flaky = switch("a test that passes only on a rerun fails the run", Trait.NEEDS_PYTEST)
     seed = optional(
-        whole(0, 2**32 - 1), "N", "seed for hashing, test order and Hypothesis; by default a new one", Trait.ONCE
+        int_between(0, 2**32 - 1),
+        "N",
+        "seed for hashing, test order and Hypothesis; by default a new one",
+        Trait.NOT_IN_RERUN,
     )
     test_timeout = Option(
         limit,
         "10m",
         "TIME",
-        "limit for each test; with 20s at least, also for collection",
+        "limit for each test. Import and collection get the same, but at least 20s",
         Trait.LIMIT | Trait.JUDGED_ONLY,
     )
     failure_grace = Option(
@@ -178,29 +206,55 @@ class RunOptions(RoleOptions):
     )
     no_lockstep = switch("ranks do not wait for each other between tests", Trait.NEEDS_PYTEST)
     min_passed = Option(
-        whole(0, 10**9), "0", "N", "fail if fewer tests pass", Trait.LIMIT | Trait.NEEDS_PYTEST | Trait.ONCE
+        int_between(0, 10**9),
+        "0",
+        "N",
+        "fail if fewer tests pass",
+        Trait.LIMIT | Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN,
     )
     only = repeated(
-        filled, "TEST", "run only this test, whatever the list and the shard say", Trait.NEEDS_PYTEST | Trait.ONCE
+        non_empty,
+        "TEST",
+        "run only this test, whatever the list and the shard say",
+        Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN,
     )
-    test_list = optional(filled, "FILE", "run only the tests that this file lists", Trait.NEEDS_PYTEST)
-    waives = repeated(filled, "FILE", "tests to skip, or whose failure is tolerated", Trait.NEEDS_PYTEST)
-    platform = repeated(filled, "NAME", "apply the lines that start with full:NAME/")
-    splits = optional(whole(1, 10000), "N", "number of shards", Trait.NEEDS_PYTEST | Trait.ONCE)
-    group = optional(whole(1, 10000), "K", "the shard to run, from 1", Trait.NEEDS_PYTEST | Trait.ONCE)
-    durations_path = optional(filled, "FILE", "durations that balance the shards, in pytest-split's format", Trait.ONCE)
+    test_list = optional(non_empty, "FILE", "run only the tests that this file lists", Trait.NEEDS_PYTEST)
+    waives = repeated(non_empty, "FILE", "tests to skip, or whose failure is tolerated", Trait.NEEDS_PYTEST)
+    platform = repeated(non_empty, "NAME", "apply the lines that start with full:NAME/")
+    splits = optional(
+        int_between(1, 10000), "N", "number of shards", Trait.SHARD | Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN
+    )
+    group = optional(
+        int_between(1, 10000), "K", "the shard to run, from 1", Trait.SHARD | Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN
+    )
+    durations_path = optional(
+        non_empty,
+        "FILE",
+        "durations that balance the shards, in pytest-split's format",
+        Trait.SHARD | Trait.NOT_IN_RERUN,
+    )
     artifacts = repeated(
-        filled, "GLOB", "node-local files to bring into the run directory", Trait.JUDGED_ONLY | Trait.RUN_ONLY
+        non_empty, "GLOB", "node-local files to bring into the run directory", Trait.JUDGED_ONLY | Trait.RUN_ONLY
     )
     supervisor_host = optional(_word, "HOST", "how ranks reach the supervisor; by default its node's name")
-    verbose = Option(bool, False, "", "show each Slurm command and its answer", Trait.ONCE, "-v")
+    verbose = Option(bool, False, "", "show each Slurm command and its answer", Trait.NOT_IN_RERUN, "-v")
+
+    @property
+    def side_by_side(self) -> bool:
+        """Whether several worlds may run tests at once."""
+        return self.worlds != 1
+
+    @property
+    def stall_limit(self) -> float:
+        """How long the shared filesystem may not answer, or the journal not grow, before the job counts as lost."""
+        return max(15 * self.heartbeat_timeout, 120)
 
 
 class ConfigOptions(Options):
     """Where the other options come from."""
 
-    config = optional(filled, "FILE", "TOML file or base64:TEXT; by default ./pyproject.toml")
-    profile = optional(filled, "NAME", "apply [profiles.NAME] of the config")
+    config = optional(non_empty, "FILE", "TOML file or base64:TEXT; by default ./pyproject.toml")
+    profile = optional(non_empty, "NAME", "apply [profiles.NAME] of the config")
 
     @property
     def given_any(self) -> bool:

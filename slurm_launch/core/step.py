@@ -34,7 +34,7 @@ class PytestSpec(Record):
     shared_tmp: str
     seed: int
     first: bool  # The run's first step, which alone obeys --cache-clear.
-    held: bool  # Wait for `Proceed` before any conftest is imported.
+    prestarted: bool  # Wait for `Proceed` before any conftest is imported.
     side_by_side: bool  # Other worlds may run tests at the same time.
     tmp_in_scratch: bool  # Outside a container, only the node directory can be read.
 
@@ -43,18 +43,19 @@ class StepSpec(Record):
     """All that one step's processes need to know."""
 
     name: str
-    scope: str  # Names this attempt's directory on each node.
+    job_key: str  # Names this attempt's directory on each node.
     address: Address
     token: str
-    patience: float  # How long the supervisor may be silent.
-    given: dict[str, Raw]
+    heartbeat_timeout: float  # How long the supervisor may be silent.
+    given: dict[str, Raw]  # The role's options, as the user wrote them.
+    image: str  # What the rank's container is made from. Empty outside a container.
     directory: str
     keep_workdir: bool  # The command starts where its container does, and not in `directory`.
     command: tuple[str, ...]  # Empty for a step that only keeps a container.
     workers: tuple[str, ...]
-    scrub: bool
+    scrub_mpi_env: bool
     env: dict[str, str]
-    rank_log: str  # Ends with {}.log, where the rank goes.
+    rank_log: str  # See `log_of`.
     barrier: str
     pytest: PytestSpec | None
     stack_hook: str  # For a command that is judged by exit code: lets any Python in it give its stack.
@@ -63,6 +64,10 @@ class StepSpec(Record):
     artifacts: tuple[str, ...]
     artifacts_dir: str
     orphan_marker: str  # Tells the client at once that the supervisor is gone.
+
+    def log_of(self, rank: int) -> str:
+        before, _, after = self.rank_log.rpartition("{}")
+        return f"{before}{rank}{after}"
 
     @classmethod
     def read(cls, path: str) -> Self:

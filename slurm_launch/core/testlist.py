@@ -4,10 +4,15 @@ import fnmatch
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from enum import StrEnum
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from slurm_launch.core.clock import LONGEST
 from slurm_launch.core.outcome import UsageError
+
+if TYPE_CHECKING:
+    import ast
 
 MAX_LINE = 8192
 _WORDS = r"(?:SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION)"
@@ -23,6 +28,15 @@ _DIRECTIVE = re.compile(rf"""({_WORDS})\b\s*|({_OPTIONS})\s*("[^"]*"|'[^']*'|[^\
 _NAME = re.compile(r"[\w:+\-.\[\]\\/]+")  # What pytest takes for one word of -k or -m.
 
 
+class Waive(StrEnum):
+    """What a line of a waives file does to its tests."""
+
+    NONE = ""
+    SKIP = "SKIP"
+    XFAIL = "XFAIL"
+    UNSTABLE = "UNSTABLE"
+
+
 class Rule(NamedTuple):
     """One id of one line."""
 
@@ -31,7 +45,7 @@ class Rule(NamedTuple):
     marks: str = ""
     timeout: float = 0.0
     isolate: bool = False
-    waive: str = ""  # SKIP, XFAIL or UNSTABLE
+    waive: Waive = Waive.NONE
     reason: str = ""
     keywords: str = ""
     ignored: tuple[str, ...] = ()  # Ids, as `target` is.
@@ -63,12 +77,19 @@ def targets_of(node_id: str) -> Iterator[str]:
     yield "."
 
 
-def evaluate(expression: str, holds: Callable[[str], bool]) -> bool:
-    """pytest's expressions for -k and -m: words with `and`, `or`, `not` and parentheses."""
+@lru_cache(1024)
+def _parse_expression(expression: str) -> "ast.expr":
     import ast
 
     def quoted(word: re.Match[str]) -> str:
         return word[0] if word[0] in ("and", "or", "not") else f"({word[0]!r})"
+
+    return ast.parse(_NAME.sub(quoted, expression.strip()), mode="eval").body
+
+
+def evaluate(expression: str, holds: Callable[[str], bool]) -> bool:
+    """pytest's expressions for -k and -m: words with `and`, `or`, `not` and parentheses."""
+    import ast
 
     def value_of(node: ast.expr) -> bool:
         match node:
@@ -82,7 +103,7 @@ def evaluate(expression: str, holds: Callable[[str], bool]) -> bool:
         raise SyntaxError
 
     try:
-        return value_of(ast.parse(_NAME.sub(quoted, expression.strip()), mode="eval").body)
+        return value_of(_parse_expression(expression))
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{expression!r} is not names with and, or, not") from None
 
@@ -155,7 +176,7 @@ def _with_word(rule: Rule, word: str, rest: str) -> tuple[Rule, str]:
     reason, rest = _split_reason(rest)
     if rest.strip(" \t,") and not re.match(rf"[\s,]*({_NEXT})", rest):
         raise ValueError(f"unexpected {rest.strip()!r}; put the reason in parentheses")
-    return rule._replace(waive=word, reason=reason), rest
+    return rule._replace(waive=Waive(word), reason=reason), rest
 
 
 def _split_reason(text: str) -> tuple[str, str]:

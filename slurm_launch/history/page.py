@@ -11,7 +11,7 @@ from slurm_launch.history.trends import TestRecord, Trend
 from slurm_launch.report import grid, timeline
 from slurm_launch.report.chart import bars, outline
 from slurm_launch.report.html import STYLE
-from slurm_launch.report.markup import Markup, box, label, legend, tag
+from slurm_launch.report.markup import Markup, box, label, legend, page, tag
 from slurm_launch.report.usage import PHASES
 
 # These bound the page's size, whatever the history's.
@@ -21,7 +21,10 @@ _LATEST_RESULTS = 60
 _MAX_COLUMNS = 120
 _WIDTH, _HEIGHT = 300, 18
 _PAGE_WIDTH = 1060
-_PHASE_COLOURS = {phase: timeline.COLOURS[phase] for phase in PHASES} | {"queue": "#8c959f", "idle": "#d0d7de"}
+_PHASE_COLOURS = {phase: timeline.COLOURS[timeline.Activity(phase)] for phase in PHASES} | {
+    "queue": "#8c959f",
+    "idle": "#d0d7de",
+}
 _RESULTS = {
     "P": ("passed", grid.COLOURS["passed"]),
     "F": ("failed", grid.COLOURS["failed"]),
@@ -169,6 +172,4 @@ def history_html(findings: Findings) -> str:
     for trend in text.NOTABLE:
         body += _trend_section(findings, trend)
     body += [*_node_section(findings), *_hours_section(findings)]
-    meta = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    head = tag("head", meta, tag("title", "history: slurm-launch"), tag("style", Markup(STYLE + _OWN_STYLE)))
-    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+    return page("history", STYLE + _OWN_STYLE, body)

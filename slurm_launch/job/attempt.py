@@ -3,14 +3,14 @@
 from slurm_launch.backends.base import Allocation
 from slurm_launch.job.cluster.clock import Clock
 from slurm_launch.job.recorder import Recorder
-from slurm_launch.job.tasks import Changes
+from slurm_launch.job.tasks import Notifier
 from slurm_launch.report.ledger import Ledger
 from slurm_launch.rundir.events import Concluded, Notice
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import Spec
 
 
-class Halt(Exception):
+class EndAttempt(Exception):
     """Ends the attempt. Any task may raise it, and all others are then cancelled."""
 
     def __init__(self, conclusion: Concluded) -> None:
@@ -30,10 +30,10 @@ class Attempt:
         self.allocation = allocation
         self.ledger = ledger
         self.clock = Clock()
-        self.alarm = Changes()  # Something has happened that the cluster's watcher must look into.
-        self.recorder = Recorder(directory, restart, ledger, self.alarm)
+        self.watcher_wakeup = Notifier()  # For a signal or an error that the cluster's watcher must look into.
+        self.recorder = Recorder(directory, restart, ledger, self.watcher_wakeup)
         self.record = self.recorder.record
-        self.note = self.recorder.note
+        self.debug = self.recorder.debug
 
     def warn(self, text: str) -> None:
         if text not in self.ledger.warnings:

@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import suppress
 
-from slurm_launch.job.tasks import Changes, off_loop
+from slurm_launch.job.tasks import Notifier, in_thread
 from slurm_launch.report.ledger import Ledger
 from slurm_launch.rundir.events import Alive, Concluded, Event, Judged, Problem, Retried
 from slurm_launch.rundir.journal import JournalWriter
@@ -19,15 +19,15 @@ _FLUSH_DELAY = 0.05
 class Recorder:
     """The only writer of one journal."""
 
-    def __init__(self, attempt: AttemptDir, restart: int, ledger: Ledger, alarm: Changes) -> None:
+    def __init__(self, attempt: AttemptDir, restart: int, ledger: Ledger, watcher_wakeup: Notifier) -> None:
         self.disk_error: OSError | None = None
         self._ledger = ledger
         self._start = ledger.open_start(attempt.number, restart)
         self._journal = JournalWriter(attempt.journal(restart))
         self._debug_log = attempt.debug_log
         self._began = time.monotonic()
-        self._alarm = alarm
-        self._notes: list[str] = []
+        self._watcher_wakeup = watcher_wakeup
+        self._debug_lines: list[str] = []
         self._unwritten = asyncio.Event()
         self._urgent = asyncio.Event()
         self._writing = asyncio.Lock()
@@ -36,12 +36,12 @@ class Recorder:
         self._ledger.add(self._start, self._journal.add(event))
         self._unwritten.set()
         # If this node dies, a retry may repeat a pass, but must not erase a failure.
-        if isinstance(event, Problem | Concluded | Retried) or (isinstance(event, Judged) and event.status.red):
+        if isinstance(event, (Problem, Concluded, Retried)) or (isinstance(event, Judged) and event.status.red):
             self._urgent.set()
 
-    def note(self, text: str) -> None:
-        """A decision, for the debug log. It must hold no secret."""
-        self._notes.append(f"{time.monotonic() - self._began:9.3f} {text}\n")
+    def debug(self, text: str) -> None:
+        """Add a decision to the debug log. It must hold no secret."""
+        self._debug_lines.append(f"{time.monotonic() - self._began:9.3f} {text}\n")
         self._unwritten.set()
 
     async def keep_writing(self, alive_interval: float) -> None:
@@ -54,21 +54,21 @@ class Recorder:
     async def flush(self) -> None:
         """Never raises, so that teardown goes on. The watcher ends the attempt."""
         async with self._writing:
-            durably = self._urgent.is_set() and self._ledger.info.backend == "slurm"  # Only a batch job is retried.
+            durably = self._urgent.is_set() and self._ledger.info.is_batch_job  # Only a batch job is retried.
             self._urgent.clear()
             self._unwritten.clear()
-            notes, self._notes = self._notes, []
+            debug_lines, self._debug_lines = self._debug_lines, []
             try:
-                await off_loop(lambda: self._write(notes, durably))
+                await in_thread(lambda: self._write(debug_lines, durably))
             except OSError as error:
                 self.disk_error = error
-                self._alarm.notify()
+                self._watcher_wakeup.notify()
 
-    def _write(self, notes: list[str], durably: bool) -> None:
+    def _write(self, debug_lines: list[str], durably: bool) -> None:
         self._journal.flush(durably)
-        if notes:
+        if debug_lines:
             with suppress(OSError), open(self._debug_log, "a", errors="replace") as log:
-                log.writelines(notes)
+                log.writelines(debug_lines)
                 if log.tell() > MAX_DEBUG_LOG:
                     os.replace(self._debug_log, f"{self._debug_log}.1")
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Changes:
+class Notifier:
     """Wakes the tasks that wait for some state to change."""
 
     def __init__(self) -> None:
@@ -21,8 +21,8 @@ class Changes:
                 waiter.set_result(None)
 
 
-async def off_loop(call: Callable[[], T]) -> T:
-    """For whatever may block: Slurm's commands, and every use of the shared filesystem.
+async def in_thread(call: Callable[[], T]) -> T:
+    """Call whatever may block in a thread: Slurm's commands, and every use of the shared filesystem.
 
     asyncio's own threads are joined at exit, which a filesystem that never answers would hold up.
     """

@@ -21,34 +21,34 @@ from slurm_launch.node.crash_output import CrashOutput
 from slurm_launch.node.directory import NodeDir, remove_if_unused, remove_tree, user_root
 from slurm_launch.node.identity import identify
 from slurm_launch.node.shares import visible_gpus
-from slurm_launch.node.uplink import Inbox, SupervisorLost, Uplink, agent_inbox
+from slurm_launch.node.uplink import LocalListener, SupervisorLost, Uplink, agent_socket_name
 
 _RANKS_END = 3.0
 _CHECK_TIMEOUT = 300.0
-_BEAT_PAUSE = 1.0
-_LOOK_PAUSE = 3.0
+_HEARTBEAT_INTERVAL = 1.0
+_LISTING_INTERVAL = 3.0
 _STALLED_BEATS = 3
 
 
 class NodeAgent:
-    """Answers for its node."""
+    """Checks its node, answers roll calls, keeps the ranks' crash output, and cleans up."""
 
     def __init__(self, step: StepSpec) -> None:
         self._step = step
         identity = identify(os.environ)
         self._node = identity.node
         self._node_dir = NodeDir(user_root(EntryOptions(step.given).node_dir, os.environ), self._node)
-        self._scratch = self._node_dir.job_entry(step.scope)
-        self._held: int | None = None
-        self._inbox = Inbox(agent_inbox(step, self._node))
-        self._crash_outputs: dict[str, CrashOutput] = {}  # By the rank's log.
+        self._scratch = self._node_dir.job_entry(step.job_key)
+        self._in_use_descriptor: int | None = None
+        self._inbox = LocalListener(agent_socket_name(step, self._node))
+        self._crash_outputs: dict[str, dict[int, CrashOutput]] = {}  # By step and rank.
         self._beats_in_look: int | None = None  # Set during a look at the shared filesystem.
         root, gpus = self._node_dir.root, visible_gpus(os.environ)
         hello = protocol.Hello(step.token, step.name, self._node, identity.rank, identity.size, root, gpus)
         self._uplink = Uplink(step, hello)
 
     def run(self) -> None:
-        self._uplink.start_heartbeat(_BEAT_PAUSE, self._beat)
+        self._uplink.start_heartbeat(_HEARTBEAT_INTERVAL, self._beat)
         try:
             self._uplink.send(self._get_ready())
             self._serve()
@@ -56,7 +56,7 @@ class NodeAgent:
             with suppress(OSError):
                 open(self._step.orphan_marker, "ab").close()
         warnings = self._save_artifacts() + self._sweep()
-        self._tell(protocol.Swept(tuple(warnings)))
+        self._tell(protocol.SweepFinished(tuple(warnings)))
 
     def _tell(self, message: protocol.Message) -> None:
         with suppress(SupervisorLost):
@@ -64,46 +64,46 @@ class NodeAgent:
 
     def _get_ready(self) -> protocol.Message:
         if self._step.node_check and (failure := self._check_node()):
-            return protocol.Unfit(failure)
+            return failure
         try:
-            self._held = self._node_dir.hold(self._scratch)
+            self._in_use_descriptor = self._node_dir.hold(self._scratch)
         except (LaunchError, OSError) as caught:
             error = as_launch_error(caught)
             text = f"the node directory on {self._node} is unusable: {error}"
-            return protocol.Refused(error.outcome, text, Fault.NODE_DIR)
+            return protocol.FatalError(error.outcome, text, Fault.NODE_DIR)
         return protocol.Released()
 
-    def _check_node(self) -> str:
-        from slurm_launch.node.keeper import run_kept, shell
+    def _check_node(self) -> protocol.NodeCheckFailed | None:
+        from slurm_launch.node.keeper import run_with_timeout, shell
 
         os.chdir(self._step.directory)
         log = nameless_file()
         env = {**outside_step(os.environ), "SLURM_LAUNCH_NODE": self._node}
-        failure = run_kept(shell(self._step.node_check), env, log, _CHECK_TIMEOUT, lambda: None)
-        return f"{failure}\n{tail_of(log)}" if failure else ""
+        failure = run_with_timeout(shell(self._step.node_check), env, log, _CHECK_TIMEOUT, lambda: None)
+        return protocol.NodeCheckFailed(failure, tail_of(log)) if failure else None
 
     def _serve(self) -> None:
         self._uplink.watch_signals()
         self._uplink.watch(self._inbox.socket.fileno(), self._take_crash_outputs)
-        _thread.start_new_thread(self._keep_looking, ())
+        _thread.start_new_thread(self._watch_shared_filesystem, ())
         for order in self._uplink.orders():
             self._take_crash_outputs()
             match order:
                 case protocol.End():
                     return
-                case protocol.RollCall(number, lost_logs):
-                    for log in filter(self._crash_outputs.__contains__, lost_logs):
-                        self._uplink.send(protocol.Salvaged(log, self._crash_outputs[log].snapshot()))
-                    self._uplink.send(protocol.Present(number, self._disk_trouble()))
-                case protocol.Forget(step):
-                    for log in list(self._crash_outputs):
-                        if os.path.basename(log).rpartition("-rank")[0] == step:
-                            self._crash_outputs.pop(log).keep([])
+                case protocol.RollCall(number, step, lost_ranks):
+                    for rank, output in self._crash_outputs.get(step, {}).items():
+                        if rank in lost_ranks:
+                            self._uplink.send(protocol.CrashSnapshot(step, rank, output.snapshot()))
+                    self._uplink.send(protocol.RollCallAnswer(number, self._disk_trouble()))
+                case protocol.ForgetStep(step):
+                    for output in self._crash_outputs.pop(step, {}).values():
+                        output.close()
 
-    def _keep_looking(self) -> None:
+    def _watch_shared_filesystem(self) -> None:
         """A test that waits for a stalled filesystem has not hung, so the supervisor must know of a stall."""
         while True:
-            time.sleep(_LOOK_PAUSE)
+            time.sleep(_LISTING_INTERVAL)
             self._beats_in_look = 0
             with suppress(OSError):
                 os.listdir(os.path.dirname(self._step.orphan_marker))
@@ -116,30 +116,33 @@ class NodeAgent:
         return protocol.Beat(stalled=beats >= _STALLED_BEATS)
 
     def _disk_trouble(self) -> str:
-        if self._held is not None and not os.fstat(self._held).st_nlink:
+        if self._in_use_descriptor is not None and not os.fstat(self._in_use_descriptor).st_nlink:
             return f"the disk of {self._node_dir.root} was wiped"
         temp = dict(EntryOptions(self._step.given).env).get("TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
         return next(filter(None, map(full_disk, (temp, self._node_dir.root, "/dev/shm"))), "")
 
     def _take_crash_outputs(self) -> None:
         while accepted := self._inbox.accept():
-            with suppress(OSError), accepted[0] as parent:
+            with suppress(OSError, protocol.ProtocolError), accepted[0] as parent:
                 parent.settimeout(1)
-                message, descriptors, _, _ = socket.recv_fds(parent, 8192, 3)
-                log = os.fsdecode(message)
-                self._crash_outputs.setdefault(log, CrashOutput(log)).keep(descriptors)
+                line, descriptors, _, _ = socket.recv_fds(parent, 65536, 3)
+                if isinstance(files := protocol.parse(line), protocol.CrashFiles):
+                    of_step = self._crash_outputs.setdefault(files.step, {})
+                    of_step.setdefault(files.rank, CrashOutput(files.log)).keep(descriptors)
 
     def _save_artifacts(self) -> list[str]:
         if not self._step.artifacts:
             return []
         from slurm_launch.node.artifacts import save_artifacts
 
-        return save_artifacts(self._step, self._node, self._scratch, lambda path: self._tell(protocol.Saving(path)))
+        return save_artifacts(
+            self._step, self._node, self._scratch, lambda path: self._tell(protocol.SavingArtifact(path))
+        )
 
     def _sweep(self) -> list[str]:
-        if self._held is None:
+        if self._in_use_descriptor is None:
             return []
-        os.close(self._held)
+        os.close(self._in_use_descriptor)
         try:
             self._remove_tmp_paths()
             if wait_until(lambda: remove_if_unused(self._scratch), _RANKS_END):

@@ -15,8 +15,8 @@ from slurm_launch.core.files import tail_of
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import InstallError
 from slurm_launch.node.directory import remove_tree
-from slurm_launch.node.keeper import CHECK_INTERVAL, run_kept, shell
-from slurm_launch.node.source_trees import trees_built_by, turn_in
+from slurm_launch.node.keeper import CHECK_INTERVAL, run_with_timeout, shell
+from slurm_launch.node.source_trees import SourceTreeBusy, lock_source_trees, trees_built_by
 
 _LOCK_SLACK = 5.0  # For the holder to clean up and give its own, better, message.
 
@@ -51,7 +51,7 @@ class Build(NamedTuple):
     """Where an install is made, and with what."""
 
     node: str
-    step: str  # A failure binds only the ranks of this step.
+    step_key: str  # A failure binds only the ranks of this step.
     log: str
     python: str
     in_container: bool
@@ -61,15 +61,15 @@ class Build(NamedTuple):
 class Builder:
     """Makes one install, if no other rank of the node has."""
 
-    def __init__(self, options: EntryOptions, build: Build, check: Callable[[], object]) -> None:
+    def __init__(self, options: EntryOptions, build: Build, raise_if_aborted: Callable[[], object]) -> None:
         self._options = options
-        self._where = build
-        self._check = check
+        self._target = build
+        self._raise_if_aborted = raise_if_aborted
 
     def build_once(self, published: str) -> None:
         link = Path(published)
         link.parent.mkdir(exist_ok=True)
-        stamp = link.with_name(f"failed-{self._where.step}")
+        stamp = link.with_name(f"failed-{self._target.step_key}")
         lock = filelock.UnixFileLock(link.with_name("lock"))
         self._acquire(lock)
         try:
@@ -95,9 +95,9 @@ class Builder:
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=CHECK_INTERVAL, poll_interval=0.01)
                 return
-            self._check()
+            self._raise_if_aborted()
         raise InstallError(
-            f"install failed on {self._where.node}: another process has held {lock.lock_file} "
+            f"install failed on {self._target.node}: another process has held {lock.lock_file} "
             f"for {format_duration(limit)}"
         )
 
@@ -110,18 +110,18 @@ class Builder:
             sleep=self._pause,
             reraise=True,
         )
-        os.makedirs(os.path.dirname(self._where.log), exist_ok=True)
-        with open(self._where.log, "a+b", buffering=0) as log:
+        os.makedirs(os.path.dirname(self._target.log), exist_ok=True)
+        with open(self._target.log, "a+b", buffering=0) as log:
             try:
                 return retrying(self._try, home, log.fileno())
             except _TryFailed as failure:
                 raise InstallError(
-                    f"install failed on {self._where.node}: {failure} (try {options.install_attempts} of "
-                    f"{options.install_attempts})\nthe end of {self._where.log}:\n{tail_of(log.fileno())}"
+                    f"install failed on {self._target.node}: {failure} (try {options.install_attempts} of "
+                    f"{options.install_attempts})\nthe end of {self._target.log}:\n{tail_of(log.fileno())}"
                 ) from None
 
     def _pause(self, seconds: float) -> None:
-        wait_until(self._check, seconds, interval=min(seconds, CHECK_INTERVAL))
+        wait_until(self._raise_if_aborted, seconds, interval=min(seconds, CHECK_INTERVAL))
 
     def _try(self, home: Path, log: int) -> Path:
         for abandoned in home.glob("try-*"):
@@ -129,17 +129,21 @@ class Builder:
         # Virtual environments cannot be moved, so this is the prefix's final name.
         prefix = home.resolve() / f"try-{os.urandom(3).hex()}"
         prefix.mkdir()
-        env = self._where.env_for(str(prefix))
+        env = self._target.env_for(str(prefix))
         limit = self._options.install_timeout
         deadline = Deadline(limit)
         try:
             for name, argv in self._commands(prefix):
                 os.write(log, os.fsencode(f"--- {name}, into {prefix}\n"))
                 try:
-                    with turn_in(self._trees(argv, env), deadline, self._check) as check:
-                        failure = run_kept(argv, env, log, deadline.left, check)
-                except TimeoutError as tree:
-                    raise _TryFailed(f"{name} waited {format_duration(limit)} for other builds in {tree}") from None
+                    with lock_source_trees(
+                        self._trees(argv, env), deadline, self._raise_if_aborted
+                    ) as raise_if_aborted:
+                        failure = run_with_timeout(argv, env, log, deadline.left, raise_if_aborted)
+                except SourceTreeBusy as busy:
+                    raise _TryFailed(
+                        f"{name} waited {format_duration(limit)} for other builds in {busy.tree}"
+                    ) from None
                 if failure and deadline.passed:
                     raise _TryFailed(f"{name} timed out after {format_duration(limit)}")
                 if failure:
@@ -158,13 +162,13 @@ class Builder:
     def _commands(self, prefix: Path) -> list[tuple[str, list[str]]]:
         commands = []
         if requirements := self._options.requirements:
-            outer, inner = self._where.python, str(prefix / "bin/python")
+            outer, inner = self._target.python, str(prefix / "bin/python")
             pip = [inner, "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
             commands.append(("python -m venv", [outer, "-m", "venv", str(prefix)]))
-            if self._where.in_container:
+            if self._target.in_container:
                 commands.append(("adding the image's packages", [outer, "-I", "-c", _SHOW_PACKAGES, str(prefix)]))
             commands.append(("pip install", [*pip, "--requirement", requirements]))
-            if self._where.in_container:
+            if self._target.in_container:
                 commands.append(("adding the image's scripts", [inner, "-I", "-c", _ADOPT_SCRIPTS]))
         for number, script in enumerate(self._options.install, 1):
             commands.append((f"--install command {number}", shell(script)))

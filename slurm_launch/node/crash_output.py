@@ -16,9 +16,12 @@ class CrashOutput:
         self.descriptors: list[int] = []  # The stack file comes first.
 
     def keep(self, descriptors: list[int]) -> None:
-        for descriptor in self.descriptors:
-            os.close(descriptor)
+        self.close()
         self.descriptors = descriptors
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
     def stack_size(self) -> int:
         return os.fstat(self.descriptors[0]).st_size if self.descriptors else 0

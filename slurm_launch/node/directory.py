@@ -11,6 +11,7 @@ from slurm_launch.core.outcome import Fault, InstallError
 
 # Every user of an entry holds a shared lock on this file. Its time is that of the last use.
 IN_USE = "in-use"
+ENTRY_PREFIXES = ("job-", "cached-", "trash-")
 
 
 def user_root(node_dir: str | None, env: Mapping[str, str]) -> str:
@@ -32,8 +33,8 @@ class NodeDir:
         # The node's name keeps nodes apart even where the directory turns out to be shared.
         self.path = os.path.join(root, node)
 
-    def job_entry(self, scope: str) -> str:
-        return os.path.join(self.path, f"job-{scope}")
+    def job_entry(self, job_key: str) -> str:
+        return os.path.join(self.path, f"job-{job_key}")
 
     def cached_entry(self, key: str) -> str:
         return os.path.join(self.path, f"cached-{key}")

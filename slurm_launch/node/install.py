@@ -18,11 +18,11 @@ class InstallSite(NamedTuple):
 
     node: str
     node_dir: NodeDir
-    scope: str  # The job.
-    step: str  # A failure binds only the ranks of this step.
+    job_key: str
+    step_key: str  # A failure binds only the ranks of this step.
     log: str
     image: str  # Empty outside a container.
-    scope_recurs: bool = False  # It holds only Slurm's job id, which a later job may be given again.
+    key_may_repeat: bool = False  # `job_key` holds only Slurm's job id, which a later job may be given again.
 
 
 def install_key(options: EntryOptions, python: str, image: str, birth: str = "") -> str:
@@ -40,7 +40,7 @@ def install_key(options: EntryOptions, python: str, image: str, birth: str = "")
 
 
 def _python(options: EntryOptions, site: InstallSite, env: Mapping[str, str]) -> str:
-    """The launcher's own, unless a container has one or --source has put another first on PATH."""
+    """slurm-launch's own Python, unless a container has one or --source has put another first on PATH."""
     if options.source or site.image:
         from shutil import which
 
@@ -50,22 +50,22 @@ def _python(options: EntryOptions, site: InstallSite, env: Mapping[str, str]) ->
     return sys.executable
 
 
-def _job_birth(entry: str, env: Mapping[str, str]) -> str:
+def _job_start_time(entry: str, env: Mapping[str, str]) -> str:
     """Tells this job from an earlier one with its id. Before Slurm 23.02 only the controller knows."""
     if "SLURM_JOB_START_TIME" in env or "SLURM_JOB_NODELIST" not in env:
         return env.get("SLURM_JOB_START_TIME", "")
     if "SLURM_STEP_ID" not in env:
-        return _ask_for_birth(env)
+        return _ask_for_start_time(env)
     # One rank of a step asks for its whole node.
     with open(os.path.join(entry, f"birth-{step_key(env)}"), "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         if not (birth := file.read()):
-            file.write(birth := _ask_for_birth(env))
+            file.write(birth := _ask_for_start_time(env))
         return birth
 
 
-def _ask_for_birth(env: Mapping[str, str]) -> str:
+def _ask_for_start_time(env: Mapping[str, str]) -> str:
     """With no answer, something new: better one install too many than an old one."""
     import subprocess
 
@@ -78,7 +78,7 @@ def _ask_for_birth(env: Mapping[str, str]) -> str:
 
 
 def ensure_installed(
-    options: EntryOptions, site: InstallSite, env: Mapping[str, str], check: Callable[[], object]
+    options: EntryOptions, site: InstallSite, env: Mapping[str, str], raise_if_aborted: Callable[[], object]
 ) -> str:
     """Returns the prefix, which stays in use for as long as this process or its command lives."""
     python = _python(options, site, env)
@@ -86,8 +86,8 @@ def ensure_installed(
         key = install_key(options, python, site.image)
         site.node_dir.hold(entry := site.node_dir.cached_entry(key))
     else:
-        site.node_dir.hold(entry := site.node_dir.job_entry(site.scope))
-        key = install_key(options, python, site.image, _job_birth(entry, env) if site.scope_recurs else "")
+        site.node_dir.hold(entry := site.node_dir.job_entry(site.job_key))
+        key = install_key(options, python, site.image, _job_start_time(entry, env) if site.key_may_repeat else "")
     published = os.path.join(entry, key, "ready")
     if not os.path.isdir(published):
         from slurm_launch.node.build import Build, Builder
@@ -97,8 +97,8 @@ def ensure_installed(
             activate(activated, prefix, options)
             return activated
 
-        build = Build(site.node, site.step, site.log, python, bool(site.image), env_for)
-        Builder(options, build, check).build_once(published)
+        build = Build(site.node, site.step_key, site.log, python, bool(site.image), env_for)
+        Builder(options, build, raise_if_aborted).build_once(published)
     return os.path.realpath(published)
 
 

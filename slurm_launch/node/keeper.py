@@ -18,13 +18,15 @@ def shell(script: str, *arguments: str) -> list[str]:
     return [shutil.which("bash") or "/bin/sh", "-c", script, *arguments]
 
 
-def run_kept(argv: Sequence[str], env: Mapping[str, str], log: int, timeout: float, check: Callable[[], object]) -> str:
-    """Returns how the command failed, or "" if it did not. `check` may raise, to end it."""
-    lifeline, held = os.pipe()
+def run_with_timeout(
+    argv: Sequence[str], env: Mapping[str, str], log: int, timeout: float, raise_if_aborted: Callable[[], object]
+) -> str:
+    """Returns how the command failed, or "" if it did not. `raise_if_aborted` may raise, to end it."""
+    lifeline, lifeline_end = os.pipe()
     answer, answering = os.pipe()
     keeper = os.fork()
     if not keeper:
-        os.close(held)
+        os.close(lifeline_end)
         _keep(argv, env, log, lifeline, answering)
     os.close(lifeline)
     os.close(answering)
@@ -33,11 +35,11 @@ def run_kept(argv: Sequence[str], env: Mapping[str, str], log: int, timeout: flo
         while not select.select([answer], [], [], min(CHECK_INTERVAL, deadline.left))[0]:
             if deadline.passed:
                 return f"timed out after {format_duration(timeout)}"
-            check()
+            raise_if_aborted()
         code = int(os.read(answer, 16) or -signal.SIGKILL)
         return processes.describe_exit(code) if code else ""
     finally:
-        os.close(held)
+        os.close(lifeline_end)
         os.close(answer)
         os.waitpid(keeper, 0)
 

@@ -54,6 +54,13 @@ def _text_of(path: str) -> str:
     return ""
 
 
+class SourceTreeBusy(Exception):
+    """Other builds have held a source tree for longer than this one may wait."""
+
+    def __init__(self, tree: str) -> None:
+        self.tree = tree
+
+
 class _Queue:
     """A queue of ticket files on a filesystem whose flock may not hold across nodes.
 
@@ -112,17 +119,19 @@ class _Queue:
 
 
 @contextmanager
-def turn_in(trees: list[str], deadline: Deadline, check: Callable[[], object]) -> Iterator[Callable[[], None]]:
-    """Wait until no other node or job builds in these trees. Yields what to call, in place of `check`, until done.
+def lock_source_trees(
+    trees: list[str], deadline: Deadline, raise_if_aborted: Callable[[], object]
+) -> Iterator[Callable[[], None]]:
+    """Wait until no other node or job builds in these trees.
 
-    Raises TimeoutError with the tree's name.
+    Yields a function to call in place of `raise_if_aborted` during the build, which also keeps the tickets alive.
     """
     queues: list[_Queue] = []
 
     def keep_alive() -> None:
         for each in queues:
             each.renew()
-        check()
+        raise_if_aborted()
 
     try:
         # Nobody builds in a tree that cannot be written.
@@ -131,7 +140,7 @@ def turn_in(trees: list[str], deadline: Deadline, check: Callable[[], object]) -
             queue.join()
             while not queue.is_first():
                 if deadline.passed:
-                    raise TimeoutError(tree)
+                    raise SourceTreeBusy(tree)
                 keep_alive()
                 time.sleep(0.2)
         yield keep_alive

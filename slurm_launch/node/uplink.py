@@ -15,7 +15,7 @@ from slurm_launch.core.outcome import Fault, LaunchError, Outcome
 from slurm_launch.core.protocol import Beat, Hello, Lines, Message, Ping, Signalled, is_for_plugin, parse
 from slurm_launch.core.step import StepSpec
 
-_CONNECT_PATIENCE = 20.0
+_CONNECT_TIMEOUT = 20.0
 _LONGEST_WAIT = 0.5
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -25,13 +25,13 @@ class SupervisorLost(Exception):
 
 
 class Uplink:
-    """The connection to the supervisor."""
+    """The connection to the supervisor, and the loop that waits for it and for this process's other descriptors."""
 
     def __init__(self, step: StepSpec, hello: Hello) -> None:
-        self._patience = step.patience
+        self._heartbeat_timeout = step.heartbeat_timeout
         self._socket = _connect(step, hello.node)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket.settimeout(step.patience)
+        self._socket.settimeout(step.heartbeat_timeout)
         self._sending = _thread.allocate_lock()
         self._lines = Lines()
         self._silence = 0.0
@@ -46,7 +46,7 @@ class Uplink:
         def keep_beating() -> None:
             with suppress(SupervisorLost):
                 while True:
-                    time.sleep(min(self._patience / 4, longest_pause))
+                    time.sleep(min(self._heartbeat_timeout / 4, longest_pause))
                     self.send(beat())
 
         _thread.start_new_thread(keep_beating, ())
@@ -85,7 +85,7 @@ class Uplink:
 
     def orders(self, to_plugin: Callable[[bytes], None] = lambda line: None) -> Iterator[Message]:
         """Serve the watched descriptors for ever, and yield what the supervisor says to this process."""
-        while self._silence < self._patience:
+        while self._silence < self._heartbeat_timeout:
             before = time.monotonic()
             ready = self._poll.poll(_LONGEST_WAIT * 1000)
             # Only time spent listening counts, and not that in which the job was suspended.
@@ -113,7 +113,7 @@ class Uplink:
 
 
 def _connect(step: StepSpec, node: str) -> socket.socket:
-    deadline, address = Deadline(min(step.patience, _CONNECT_PATIENCE)), step.address
+    deadline, address = Deadline(min(step.heartbeat_timeout, _CONNECT_TIMEOUT)), step.address
     while True:
         for host in address.hosts:
             try:
@@ -131,7 +131,7 @@ def _connect(step: StepSpec, node: str) -> socket.socket:
         time.sleep(0.2)
 
 
-class Inbox:
+class LocalListener:
     """A socket for processes of this user on this node. It has no file, so it needs no cleanup."""
 
     def __init__(self, name: str) -> None:
@@ -153,5 +153,5 @@ class Inbox:
             caller.close()
 
 
-def agent_inbox(step: StepSpec, node: str) -> str:
-    return f"slurm-launch-{step.scope}-{node}"[:100]
+def agent_socket_name(step: StepSpec, node: str) -> str:
+    return f"slurm-launch-{step.job_key}-{node}"[:100]

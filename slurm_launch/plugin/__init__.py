@@ -11,11 +11,11 @@ import os
 
 import pytest
 
-from .channel import Channel, RankSpec, Wrapper
+from .channel import Channel, HookWrapper, RankSpec
 from .collection import Collection
 from .loop import RunLoop
+from .overrides import OptionOverrides
 from .stacks import StackFile
-from .takeover import Takeover
 from .tracebacks import plain_traceback
 
 _SPEC = "SLURM_LAUNCH_PLUGIN"
@@ -36,19 +36,19 @@ def _open_session(config: pytest.Config) -> Channel:
     config.add_cleanup(channel.close)
     _leave_environment(config, spec)
     stack_file = StackFile(channel)
-    takeover = Takeover(channel, spec)
+    overrides = OptionOverrides(channel, spec)
     collection = Collection(channel)
-    loop = RunLoop(channel, spec, takeover, collection, stack_file)
-    for part in (stack_file, takeover, collection, loop):
+    loop = RunLoop(channel, spec, overrides, collection, stack_file)
+    for part in (stack_file, overrides, collection, loop):
         config.pluginmanager.register(part, f"slurm-launch-{type(part).__name__}")
-    channel.send("Opened", junit_path=takeover.junit_path(config.known_args_namespace))
-    if spec.held:
+    channel.send("SessionStarted", junit_path=overrides.junit_path(config.known_args_namespace))
+    if spec.prestarted:
         channel.receive("Proceed")
     return channel
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> Wrapper:
+def pytest_load_initial_conftests(early_config: pytest.Config) -> HookWrapper:
     """Connect before any conftest is imported, since one may call MPI_Init."""
     if _SPEC not in os.environ:
         yield

@@ -43,7 +43,7 @@ def take_over_cache(config: pytest.Config, channel: Channel, spec: RankSpec) -> 
         if not any(map(vars(config.option).get, _READERS)):
             return {}
         channel.send("CacheWanted", use=use)
-        with open(channel.receive("CacheIs")["path"], "rb") as file:
+        with open(channel.receive("CacheFile")["path"], "rb") as file:
             return dict(json.load(file))
 
     def get_ours(self: Any, key: str, default: Any) -> Any:
@@ -63,7 +63,7 @@ def take_over_cache(config: pytest.Config, channel: Channel, spec: RankSpec) -> 
     return use
 
 
-def part_ranks(config: pytest.Config, rank: int) -> None:
+def use_per_rank_cache(config: pytest.Config, rank: int) -> None:
     """Call this after plugins have configured themselves, so that all ranks have read the same values."""
     own = getattr(config, "cache", None)
     if own and rank:

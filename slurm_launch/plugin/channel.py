@@ -12,7 +12,7 @@ from collections.abc import Generator
 from types import SimpleNamespace
 from typing import Any
 
-Wrapper = Generator[None, Any, None]
+HookWrapper = Generator[None, Any, None]
 Order = dict[str, Any]
 
 # Hooks run while a test's mocks are in force. Held here, these are out of the reach of monkeypatch, and
@@ -67,7 +67,7 @@ class RankSpec:
     shared_tmp: str
     seed: int
     first: bool
-    held: bool
+    prestarted: bool
     side_by_side: bool
     tmp_in_scratch: bool
     inbox: str
@@ -135,5 +135,5 @@ class Channel:
 
     def refuse(self, text: str) -> None:
         """Ends the attempt as a usage error. The supervisor ends this process."""
-        self.send("Refused", outcome="usage_error", text=text)
+        self.send("FatalError", outcome="usage_error", text=text)
         self.receive()

@@ -6,12 +6,13 @@ import hashlib
 import json
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .channel import Channel, Wrapper, clip
+from .channel import Channel, HookWrapper, clip
 from .other_plugins import OtherPlugins
 from .tracebacks import MAX_TRACEBACK
 
@@ -31,6 +32,19 @@ def skip_reason(report: Any) -> str:
     return clip(str(reason).removeprefix("Skipped: "), 1000)
 
 
+class _DryRunGuard:
+    """Catches a run loop that really runs a test while it is only being asked for its order."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        self._refuse = refuse
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logstart(self) -> None:
+        self._refuse()
+
+    pytest_runtest_setup = pytest_runtest_logstart
+
+
 class Collection:
     """The tests, each under the id that it had before any conftest could put the rank into it."""
 
@@ -41,7 +55,7 @@ class Collection:
         self.collected: list[pytest.Item] = []
         self.items: list[pytest.Item] = []  # Those that are to run. A test is named by its place here.
         self._skipped_modules: list[dict[str, Any]] = []
-        self._loop_in_trial = ""
+        self._dry_run_plugin = ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
@@ -51,7 +65,7 @@ class Collection:
         return None
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_itemcollected(self, item: pytest.Item) -> Wrapper:
+    def pytest_itemcollected(self, item: pytest.Item) -> HookWrapper:
         first_id = self._first_ids[id(item)] = item.nodeid
         self.collected.append(item)
         yield
@@ -62,7 +76,7 @@ class Collection:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             text = clip(report.longreprtext, MAX_TRACEBACK)
-            self._channel.send("Uncollectable", name=report.nodeid or ".", text=text)
+            self._channel.send("CollectionError", name=report.nodeid or ".", text=text)
         elif report.skipped:
             self._skipped_modules.append({"id": report.nodeid, "skip": skip_reason(report) or "skipped"})
 
@@ -70,7 +84,7 @@ class Collection:
         return _short_id(self._first_ids.get(id(item), item.nodeid))
 
     def learn_order(self, session: pytest.Session, ours: object) -> None:
-        """Let every other run loop go through its motions, and note the tests that it asks to run.
+        """Make a dry run of every other plugin's run loop, and note the tests that it asks to run.
 
         A plugin may reorder, drop or repeat tests there. One that runs them in a way of its own is refused.
         """
@@ -83,13 +97,15 @@ class Collection:
             self.items.append(item)
             return True
 
+        guard = _DryRunGuard(self._refuse_loop)
+        session.config.pluginmanager.register(guard, "slurm-launch-DryRunGuard")
         protocol, hooks.pytest_runtest_protocol = hooks.pytest_runtest_protocol, note
         try:
             for loop in reversed(hooks.pytest_runtestloop.get_hookimpls()):
                 if loop.plugin is not ours and not (loop.hookwrapper or getattr(loop, "wrapper", False)):
-                    self._loop_in_trial = loop.plugin_name
-                    if self._loop_in_trial.isdecimal():  # It was registered with no name.
-                        self._loop_in_trial = type(loop.plugin).__module__
+                    self._dry_run_plugin = loop.plugin_name
+                    if self._dry_run_plugin.isdecimal():  # It was registered with no name.
+                        self._dry_run_plugin = type(loop.plugin).__module__
                     if loop.function(*[session] * len(loop.argnames)) is not None:
                         break
         except session.Interrupted:
@@ -97,22 +113,15 @@ class Collection:
                 raise
         finally:
             hooks.pytest_runtest_protocol = protocol
+            session.config.pluginmanager.unregister(guard)
         if session.config.option.collectonly:
             self.items = list(session.items)
         elif session.items and not self.items and not session.testsfailed:
             self._refuse_loop()
-        self._loop_in_trial = ""
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logstart(self) -> None:
-        if self._loop_in_trial:
-            self._refuse_loop()
-
-    pytest_runtest_setup = pytest_runtest_logstart
 
     def _refuse_loop(self) -> None:
         self._channel.refuse(
-            f"the plugin {self._loop_in_trial} schedules tests in a way of its own, which cannot work with "
+            f"the plugin {self._dry_run_plugin} schedules tests in a way of its own, which cannot work with "
             "slurm-launch's. Turn it off, with its own option or with `-p no:NAME`; --worlds runs tests side by side."
         )
 

@@ -31,8 +31,8 @@ class Terminal:
 
     def attach(self) -> bool:
         if self._channel.is_open and not self._attached:
-            self._channel.send("Stopped")
-            self._attached = self._channel.receive("Attached", "Detached")["type"] == "Attached"
+            self._channel.send("DebuggerEntered")
+            self._attached = self._channel.receive("TerminalAttached", "TerminalDetached")["type"] == "TerminalAttached"
         return self._attached and self._channel.is_open
 
     def detach(self) -> None:
@@ -60,7 +60,7 @@ class Terminal:
     def readline(self) -> str:
         if self._attached:
             self._send(prompt=True)
-            order = self._channel.receive("Typed", "Detached")
+            order = self._channel.receive("Typed", "TerminalDetached")
             if order["type"] == "Typed":
                 return f"{order['text']}\n"
             self._attached = False

@@ -8,11 +8,12 @@ import time
 
 import pytest
 
-from .channel import Channel, Wrapper, read_file, real
+from .channel import Channel, HookWrapper, read_file, real
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _SETTLE = 0.3  # For a process that was told to end, and was not waited for.
 _MAX_LEAKS = 20
+_STAT_START_TIME = 19  # In /proc/PID/stat, among the fields after the name.
 # Libraries start these on first use, and they end with the rank.
 _HELPERS = ("resource_tracker", "forkserver", "orted ", "prted ", "torch_shm_manager")
 
@@ -26,7 +27,10 @@ def _children(pid: int) -> list[int]:
 
 
 class LeakWatch:
-    """Notes the time and the newest process id after each test. A process's own two then name its test."""
+    """Finds the processes that are left, and the test that started each.
+
+    It notes the time and the newest process id after each test. A process's start time and id then show its test.
+    """
 
     def __init__(self, channel: Channel, parent: int) -> None:
         self._channel = channel
@@ -44,7 +48,7 @@ class LeakWatch:
             self._owners.append(owner)
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object]) -> Wrapper:
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object]) -> HookWrapper:
         """What a fixture of a wider scope starts is meant to outlive the test."""
         if fixturedef.scope == "function":
             yield
@@ -58,7 +62,7 @@ class LeakWatch:
         if self._leaks():
             real.sleep(_SETTLE)
             for test, command in self._leaks()[:_MAX_LEAKS]:
-                self._channel.send("Leaked", test=test, command=command)
+                self._channel.send("LeakedProcess", test=test, command=command)
         real.close(self._load)
 
     def _leaks(self) -> list[tuple[str, str]]:
@@ -67,7 +71,7 @@ class LeakWatch:
             fields = read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
             command = read_file(f"/proc/{pid}/cmdline").replace(b"\0", b" ").decode(errors="replace")
             if fields and command and not any(helper in command for helper in _HELPERS):
-                position = bisect.bisect_left(self._moments, (int(fields[19]), pid))
+                position = bisect.bisect_left(self._moments, (int(fields[_STAT_START_TIME]), pid))
                 if position < len(self._owners) and self._owners[position]:
                     found.append((self._owners[position], command.strip()[:200]))
         return found

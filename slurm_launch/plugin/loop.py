@@ -11,14 +11,14 @@ from typing import Any
 
 import pytest
 
-from .channel import Channel, Order, RankSpec, Wrapper, clip, mpi_size, real
+from .channel import Channel, HookWrapper, Order, RankSpec, clip, mpi_size, real
 from .collection import Collection
 from .debugger import RemotePdb, Terminal
 from .leaks import LeakWatch
 from .other_plugins import OtherPlugins
+from .overrides import OptionOverrides
 from .reporter import Reporter
 from .stacks import StackFile
-from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, plain_traceback
 
 _MAX_WARNINGS = 200
@@ -28,11 +28,16 @@ class RunLoop:
     """One session, from its collection to its end."""
 
     def __init__(
-        self, channel: Channel, spec: RankSpec, takeover: Takeover, collection: Collection, stack_file: StackFile
+        self,
+        channel: Channel,
+        spec: RankSpec,
+        overrides: OptionOverrides,
+        collection: Collection,
+        stack_file: StackFile,
     ) -> None:
         self._channel = channel
         self._spec = spec
-        self._takeover = takeover
+        self._overrides = overrides
         self._collection = collection
         self._stack_file = stack_file
         self._test = ""
@@ -49,7 +54,7 @@ class RunLoop:
 
     def run(self, session: pytest.Session, hook_owner: object) -> None:
         config = session.config
-        self._takeover.after_collection(config)
+        self._overrides.after_collection(config)
         self._collection.learn_order(session, hook_owner)
         others = OtherPlugins(config, self._collection.collected)
         reporter = Reporter(self._channel, self._stack_file, others)
@@ -58,9 +63,9 @@ class RunLoop:
         config.pluginmanager.register(leaks, "slurm-launch-LeakWatch")
         RemotePdb.terminal = Terminal(self._channel, lambda: reporter.last_failure)
         settings = {"timeout": others.default_timeout, "unmarked_serial": others.unmarked_serial}
-        settings.update(self._takeover.settings)
+        settings = {**settings, **self._overrides.settings} if self._spec.rank == 0 else {}
         self._channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), settings=settings)
-        while (order := self._channel.receive("Finish", "ListItems", "Run"))["type"] != "Finish":
+        while (order := self._channel.receive("FinishSession", "ListItems", "RunTest"))["type"] != "FinishSession":
             if order["type"] == "ListItems":
                 self._collection.send_items(others, order["keywords"])
                 continue
@@ -74,7 +79,7 @@ class RunLoop:
         if order["failed"]:
             session.testsfailed += 1
         self._finished = True
-        self._channel.send("TornDown")
+        self._channel.send("FixturesTornDown")
 
     def _run_test(self, session: pytest.Session, order: Order, reporter: Reporter, leaks: LeakWatch) -> None:
         items = self._collection.items
@@ -84,8 +89,8 @@ class RunLoop:
         self._leave_scopes(session, item)
         self._channel.progress_pause = 1
         self._test = leaks.test = self._collection.id_of(item)
-        if order["try_number"] > 1 or hasattr(session.config.option, "reruns"):
-            setattr(item, "execution_count", order["try_number"])  # noqa: B010 - pytest-rerunfailures documents it
+        if order["execution_count"] > 1 or hasattr(session.config.option, "reruns"):
+            setattr(item, "execution_count", order["execution_count"])  # noqa: B010 - pytest-rerunfailures documents it
         self._restore_basetemp(session.config)
         reporter.begin(item, self._position, following is None or following.parent is not item.parent)
         failures = session.testsfailed
@@ -103,10 +108,12 @@ class RunLoop:
         stack = list(session._setupstate.stack)
         if stack == (item.listchain() if item else [])[: len(stack)]:
             return
-        self._channel.send("Leaving")
+        self._channel.send("TeardownStarted")
         call = pytest.CallInfo.from_call(lambda: session._setupstate.teardown_exact(item), "teardown")
         failed = call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception)
-        self._channel.send("Left", error=plain_traceback(call.excinfo.value) if call.excinfo and failed else "")
+        self._channel.send(
+            "TeardownFinished", error=plain_traceback(call.excinfo.value) if call.excinfo and failed else ""
+        )
 
     def _restore_basetemp(self, config: pytest.Config) -> None:
         """Another job's epilog may have emptied /tmp."""
@@ -145,12 +152,12 @@ class RunLoop:
         self._channel.send("Interrupted", text=clip(str(excrepr), MAX_TRACEBACK))
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> Wrapper:
+    def pytest_sessionfinish(self, session: pytest.Session) -> HookWrapper:
         outcome = yield
         if self._finished and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK  # That is for the supervisor to say, of the whole run.
         if not outcome.excinfo:
-            self._channel.send("Finished", status=int(session.exitstatus))
+            self._channel.send("SessionFinished", status=int(session.exitstatus))
 
 
 class _FirstLoop:

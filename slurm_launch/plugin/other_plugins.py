@@ -13,6 +13,7 @@ import pytest
 from .tracebacks import headline
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_MPI_PYTEST_SIZE = 3  # mpi-pytest's default, for a marker with no arguments.
 
 
 def _parameter(item: pytest.Item, name: str) -> Any:
@@ -86,7 +87,7 @@ class OtherPlugins:
         mark = item.get_closest_marker("parallel")
         if not mark:
             return 1
-        size = _parameter(item, "_nprocs") or next(iter((*mark.args, *mark.kwargs.values())), 3)
+        size = _parameter(item, "_nprocs") or next(iter((*mark.args, *mark.kwargs.values())), _MPI_PYTEST_SIZE)
         return int(next(iter(size)) if isinstance(size, Iterable) else size)
 
     def _isolated_size(self, item: pytest.Item) -> int:

@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
-from .channel import Channel, Wrapper, clip, mpi_size, real
+from .channel import Channel, HookWrapper, clip, mpi_size, real
 from .collection import skip_reason
 from .other_plugins import OtherPlugins
 from .stacks import StackFile
-from .tracebacks import MAX_TRACEBACK, headline, is_self_contained, line_in, place_of, plain_traceback
+from .tracebacks import MAX_TRACEBACK, headline, is_independent, line_in, plain_traceback, stack_digest
 
 _MAX_OUTPUT = 4000  # For each section, in a report.
 _MAX_LOGGED = 1 << 20  # For each section, in the rank's log.
-_MAX_TROUBLES = 20  # For each test, which may have any number of subtests.
+_MAX_REPORTS = 20  # For each test, which may have any number of subtests.
 _NO_FAILURES = (pytest.skip.Exception, pytest.xfail.Exception, pytest.exit.Exception, KeyboardInterrupt, bdb.BdbQuit)
 
 
@@ -40,7 +40,10 @@ def _first_line(text: str) -> str:
 
 
 class Reporter:
-    """Registered after all conftests, so that its wrappers are the innermost and the outermost."""
+    """Sends each test's reports to the supervisor.
+
+    It is registered after all conftests, so that its hook wrappers are the innermost and the outermost.
+    """
 
     def __init__(self, channel: Channel, stack_file: StackFile, others: OtherPlugins) -> None:
         self._channel = channel
@@ -52,22 +55,30 @@ class Reporter:
     def begin(self, item: pytest.Item, position: int, last_of_its_scope: bool) -> None:
         self._item, self._position, self._last_of_its_scope = item, position, last_of_its_scope
         self._status, self._reason, self._duration = "", "", 0.0
-        self._troubles = self._sections_logged = 0
+        self._reports_sent = self._sections_logged = 0
         self._error: BaseException | None = None  # That of the phase which is being reported.
         self._announced: list[BaseException] = []
+        self._classified: tuple[BaseException | None, dict[str, bool]] | None = None
         if hasattr(item, "_addexcinfo"):
             self._watch_unittest(item)
 
     def end(self, shared_tmp: str) -> None:
-        done: dict[str, Any] = {"status": self._status or "skipped", "duration": self._duration}
+        done: dict[str, Any] = {}  # The fields that most tests leave at their defaults.
         if not self._status or self._reason:
             done["reason"] = self._reason or "pytest did not call it"
         if properties := self._item.user_properties:
             done["properties"] = [[clip(str(part), 500) for part in pair] for pair in properties[:50]]
         if shared_tmp:
             done["shared_tmp"] = shared_tmp
-        self._channel.send("Done", position=self._position, mpi_size=mpi_size(), **done)
-        self._error, self._announced = None, []
+        self._channel.send(
+            "TryFinished",
+            position=self._position,
+            status=self._status or "skipped",
+            duration=self._duration,
+            mpi_size=mpi_size(),
+            **done,
+        )
+        self._error, self._announced, self._classified = None, [], None
 
     def _watch_unittest(self, item: Any) -> None:
         """unittest keeps an exception to itself until after tearDown, which may wait for the other ranks."""
@@ -79,39 +90,39 @@ class Reporter:
         item._addexcinfo = add
 
     def _announce(self, error: object, phase: str) -> None:
-        """Before any other plugin's hook can block, abort or exit."""
+        """Send the bare exception, before any other plugin's hook can block, abort or exit."""
         known = any(error is other for other in self._announced)
         if known or not (isinstance(error, BaseException) and _is_failure(error)):
             return
-        if len(self._announced) < _MAX_TROUBLES:
+        if len(self._announced) < _MAX_REPORTS:
             self._announced.append(error)
             text, message = plain_traceback(error), _first_line(headline(error))
             status = "failed" if phase == "call" else "error"
-            self._send_trouble(error, status=status, phase=phase, message=message, text=text, provisional=True)
+            self._send_report(error, status=status, phase=phase, message=message, text=text, provisional=True)
 
-    def _phase(self, phase: str) -> Wrapper:
+    def _phase(self, phase: str) -> HookWrapper:
         outcome = yield
         if outcome.excinfo:
             self._announce(outcome.excinfo[1], phase)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Wrapper:
+    def pytest_runtest_setup(self, item: pytest.Item) -> HookWrapper:
         if item is not self._item:
             self._channel.send("Interrupted", text=f"a plugin ran {item.nodeid} in place of {self._item.nodeid}")
         self._stack_file.share_capture()
         yield from self._phase("setup")
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Wrapper:
+    def pytest_runtest_call(self) -> HookWrapper:
         self._stack_file.claim_signal()
         yield from self._phase("call")
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_runtest_teardown(self) -> Wrapper:
+    def pytest_runtest_teardown(self) -> HookWrapper:
         yield from self._phase("teardown")
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Wrapper:
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> HookWrapper:
         if call.excinfo:  # That of a subtest has come through no wrapper of ours.
             self._announce(call.excinfo.value, call.when)
         yield
@@ -139,13 +150,13 @@ class Reporter:
                 self._reason = clip(str(report.wasxfail or ""), 1000)
         if status in ("passed", "xpassed"):
             if self._last_of_its_scope:
-                self._channel.send("Called", position=self._position)
-        elif self._troubles < _MAX_TROUBLES:
-            self._troubles += 1
-            self._report_trouble(report, status, subtest)
+                self._channel.send("CallPassed", position=self._position)
+        elif self._reports_sent < _MAX_REPORTS:
+            self._reports_sent += 1
+            self._report_phase(report, status, subtest)
 
-    def _report_trouble(self, report: pytest.TestReport, status: str, subtest: bool) -> None:
-        """At once, because the teardown may never end."""
+    def _report_phase(self, report: pytest.TestReport, status: str, subtest: bool) -> None:
+        """Send a failure or a skip at once, because the teardown may never end."""
         error, text, output = self._error, "", ""
         if status == "skipped":
             message = skip_reason(report)
@@ -154,7 +165,7 @@ class Reporter:
         if report.failed:
             text = self.last_failure = clip(report.longreprtext, MAX_TRACEBACK)
             output = "\n".join(f"--- {title} ---\n{clip(part, _MAX_OUTPUT)}" for title, part in report.sections[-6:])
-        self._send_trouble(
+        self._send_report(
             error,
             status=status,
             phase=clip(f"subtest {report.head_line}", 300) if subtest else report.when,
@@ -164,15 +175,22 @@ class Reporter:
             raised=report.failed or (status == "xfailed" and (error is None or _is_failure(error))),
         )
 
-    def _send_trouble(self, error: BaseException | None, status: str, **fields: object) -> None:
+    def _send_report(self, error: BaseException | None, status: str, **fields: object) -> None:
         if error is not None:
-            fields["place"] = place_of(error)
+            fields["stack_digest"] = stack_digest(error)
         if status in ("failed", "error"):
             file, first_line, _ = self._item.location
             line = line_in(error, str(self._item.path)) if error is not None else 0
             fields.update(file=file, line_number=line or (first_line or 0) + 1)
-            fields.update(self_contained=is_self_contained(error), final=self._others.forbids_rerun(self._item, error))
-        self._channel.send("Trouble", position=self._position, status=status, **fields)
+            fields.update(self._classify(error))
+        self._channel.send("PhaseReport", position=self._position, status=status, **fields)
+
+    def _classify(self, error: BaseException | None) -> dict[str, bool]:
+        """Once for each error, though that is sent twice: a user's rerun filter may count its calls."""
+        if not self._classified or self._classified[0] is not error:
+            forbids_rerun = self._others.forbids_rerun(self._item, error)
+            self._classified = error, {"independent": is_independent(error), "forbids_rerun": forbids_rerun}
+        return self._classified[1]
 
     def _log_output(self, report: pytest.TestReport, subtest: bool) -> None:
         # Each phase's report repeats the sections of those before it. A subtest's has only its own.
@@ -189,12 +207,12 @@ class Reporter:
         """pytest-timeout's limit is the supervisor's, so it sets no timer."""
         self._limited = bool(settings.func_only)
         if self._limited:
-            self._channel.send("Limited", position=self._position, seconds=settings.timeout)
+            self._channel.send("FunctionTimeout", position=self._position, seconds=settings.timeout)
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_cancel_timer(self) -> bool:
         if self._limited:
             self._limited = False
-            self._channel.send("Limited", position=self._position, seconds=0)
+            self._channel.send("FunctionTimeout", position=self._position, seconds=0)
         return True

@@ -10,9 +10,14 @@ import tempfile
 
 import pytest
 
-from .channel import Channel, Wrapper, real
+from .channel import Channel, HookWrapper, real
 
 STACK_SIGNAL = signal.SIGRTMAX - 7  # As in core/processes.py.
+
+
+def _file_of(descriptor: int) -> tuple[int, int]:
+    status = real.fstat(descriptor)
+    return status.st_dev, status.st_ino
 
 
 class StackFile:
@@ -43,12 +48,12 @@ class StackFile:
 
     def share_capture(self) -> None:
         """While pytest captures, 1 and 2 are nameless files. After a crash they hold the last output."""
-        if not self._capture_shared and real.fstat(1)[1:3] != real.fstat(self.log)[1:3]:
+        if not self._capture_shared and _file_of(1) != _file_of(self.log):
             self._capture_shared = True
             self._channel.share([self._descriptor, 1, 2])
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
-    def pytest_make_collect_report(self) -> Wrapper:
+    def pytest_make_collect_report(self) -> HookWrapper:
         self.share_capture()
         yield
 

@@ -43,7 +43,7 @@ def _is_group(error: BaseException) -> bool:
     return type(error).__name__.endswith("ExceptionGroup")
 
 
-def place_of(error: BaseException) -> str:
+def stack_digest(error: BaseException) -> str:
     """Equal for ranks whose whole stacks are. Directories are left out, since each node has its own install."""
     stack = [(file.rpartition("/")[2], line, name) for file, line, name in _frames(error)]
     return f"{zlib.crc32(ascii(stack).encode()):08x}"
@@ -54,7 +54,7 @@ def line_in(error: BaseException, path: str) -> int:
     return next((line for file, line, _ in reversed(_frames(error)) if file == path), 0)
 
 
-def is_self_contained(error: BaseException | None) -> bool:
+def is_independent(error: BaseException | None) -> bool:
     """Whether a stray message plainly cannot be the cause: code or a feature is missing, or nothing sends messages."""
     if isinstance(error, (ImportError, SyntaxError, pytest.FixtureLookupError)):
         return True

@@ -8,18 +8,21 @@ from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.node.identity import Identity
-from slurm_launch.rank.markers import PHASES, Decision, Marker
+from slurm_launch.rank.markers import PHASES, Decision, Marker, Phase
 
-# The watcher arrived first, so its time is up first. The others decide only if it has died.
-_WATCHER_LEAD = 2.0
+# The first rank to be ready leads, so its time is up first. The others decide only if it has died.
+_LEADER_HEAD_START = 2.0
 # How long a proposal that lost may stay without a visible winner.
 _VISIBILITY = 120.0
 _PROGRESS = {
-    "": "never started",
-    "started": "started, but not yet installing",
-    "installing": "still installing",
-    "preparing": "still in --prepare",
+    Phase.ABSENT: "never started",
+    Phase.STARTED: "started, but not yet installing",
+    Phase.INSTALLING: "still installing",
+    Phase.PREPARING: "still in --prepare",
 }
+
+
+Missing = dict[tuple[Phase, str], list[int]]  # The ranks that are not ready, by how far they got and by node.
 
 
 class Store(Protocol):
@@ -27,13 +30,13 @@ class Store(Protocol):
 
     def mark(self, marker: Marker) -> bool: ...
     def markers(self) -> list[Marker]: ...
-    def claim_watch(self) -> bool: ...
+    def claim_lead(self) -> bool: ...
     def propose(self, decision: Decision) -> bool: ...
     def decision(self) -> Decision | None: ...
 
 
 class Aborted(LaunchError):
-    """The barrier's own decision, so there is nothing more to tell the other ranks."""
+    """The barrier's decision is to abort. The other ranks read that too, so they need not be told."""
 
     def __init__(self, decision: Decision, ours: bool) -> None:
         super().__init__(Outcome(decision.code), decision.text)
@@ -49,7 +52,7 @@ class Barrier:
         self._identity = identity
         self._clock = clock
 
-    def mark(self, phase: str) -> None:
+    def mark(self, phase: Phase) -> None:
         if not self._store.mark(Marker(phase, self._identity.rank, self._identity.node)):
             raise UsageError(
                 f"rank {self._identity.rank} has been at this barrier before; "
@@ -57,7 +60,7 @@ class Barrier:
             )
 
     def check(self) -> bool:
-        """Whether to go. Raises Aborted once any rank has given up."""
+        """Whether the decision is to go. Raises Aborted once any rank has given up."""
         decision = self._store.decision()
         if decision and decision.code:
             raise Aborted(decision, ours=False)
@@ -71,42 +74,50 @@ class Barrier:
 
         Ranks that are known to be at work, as against absent, get `busy_allowance` more.
         """
-        self.mark("ready")
+        self.mark(Phase.READY)
         start = self._clock()
-        watching = self._store.claim_watch()
-        next_report, proposed = 5.0, None
+        leading = self._store.claim_lead()
+        next_report, outbid_at = 5.0, None
         while not self.check():
             waited = self._clock() - start
-            if proposed is not None:
-                if waited > proposed + _VISIBILITY:
+            if outbid_at is not None:
+                if waited > outbid_at + _VISIBILITY:
                     raise LaunchError(Outcome.BARRIER_FAILED, "the barrier's decision never became visible")
-            elif watching or waited > timeout + busy_allowance + _WATCHER_LEAD:
+            elif leading or waited > timeout + busy_allowance + _LEADER_HEAD_START:
                 missing = self._missing()
-                absent = any(not phase for phase, _ in missing)
-                if not missing or waited >= timeout + (0 if absent else busy_allowance):
-                    decision = self._decide(missing, timeout, watching)
-                    if self._store.propose(decision):
-                        if decision.code:
-                            raise Aborted(decision, ours=True)
+                any_absent = any(phase is Phase.ABSENT for phase, _ in missing)
+                limit = timeout if any_absent else timeout + busy_allowance
+                if not missing or waited >= limit:
+                    if self._propose(self._decide(missing, timeout, leading)):
                         return
-                    proposed = waited
+                    outbid_at = waited
                 elif waited >= next_report:
                     say(f"waiting for {format_duration(int(waited))}: {self._describe(missing)}")
                     next_report += min(next_report, 60)
-            # Fast at first, for a quick release, but never more than 10,000 listings a second in all.
-            pause = min(0.001 + waited / 10, max(0.01, waited / 100), 0.5)
-            yield pause if watching else max(pause, self._identity.size / 10000)
+            yield self._poll_interval(waited, leading)
 
-    def _decide(self, missing: dict[tuple[str, str], list[int]], timeout: float, watching: bool) -> Decision:
-        if watching and not missing:
+    def _propose(self, decision: Decision) -> bool:
+        """Returns False if another rank's decision came first."""
+        if not self._store.propose(decision):
+            return False
+        if decision.code:
+            raise Aborted(decision, ours=True)
+        return True
+
+    def _poll_interval(self, waited: float, leading: bool) -> float:
+        """Short at first, for a quick release, but never more than 10,000 listings a second in all."""
+        interval = min(0.001 + waited / 10, max(0.01, waited / 100), 0.5)
+        return interval if leading else max(interval, self._identity.size / 10000)
+
+    def _decide(self, missing: Missing, timeout: float, leading: bool) -> Decision:
+        if leading and not missing:
             return Decision(0, "")
         text = f"barrier timed out after {format_duration(timeout)}: {self._describe(missing)}"
         if not missing:
             text += ", but the first to arrive has died or stalled"
         return Decision(Outcome.BARRIER_FAILED.value, text)
 
-    def _missing(self) -> dict[tuple[str, str], list[int]]:
-        """The ranks that are not ready, by how far they got and by node."""
+    def _missing(self) -> Missing:
         furthest = {
             marker.rank: marker
             for marker in sorted(self._store.markers(), key=lambda marker: PHASES.index(marker.phase))
@@ -115,17 +126,17 @@ class Barrier:
         vacancies = Counter(self._identity.hosts)
         vacancies.subtract(marker.node for marker in furthest.values())
         vacant = vacancies.elements()
-        missing: dict[tuple[str, str], list[int]] = {}
+        missing: Missing = {}
         for rank, host in enumerate(self._identity.hosts):
-            marker = furthest.get(rank) or Marker("", rank, next(vacant, host))
-            if marker.phase != "ready":
+            marker = furthest.get(rank) or Marker(Phase.ABSENT, rank, next(vacant, host))
+            if marker.phase is not Phase.READY:
                 missing.setdefault((marker.phase, marker.node), []).append(rank)
         return missing
 
-    def _describe(self, missing: dict[tuple[str, str], list[int]]) -> str:
+    def _describe(self, missing: Missing) -> str:
         size = self._identity.size
         lines = [f"{size - sum(map(len, missing.values()))} of {size} ranks ready"]
         for (phase, node), ranks in missing.items():
-            log = f" ({self._logs}/install-{node}.log)" if phase == "installing" else ""
+            log = f" ({self._logs}/install-{node}.log)" if phase is Phase.INSTALLING else ""
             lines.append(f"  {name_ranks(ranks, [node] * size)}: {_PROGRESS[phase]}{log}")
         return "\n".join(lines)

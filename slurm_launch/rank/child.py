@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from slurm_launch.core import processes, protocol
 from slurm_launch.core.codec import Record
-from slurm_launch.core.environment import outside_job
+from slurm_launch.core.environment import outside_job, outside_step
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.step import PytestSpec, StepSpec
@@ -18,10 +18,10 @@ from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import Identity
 from slurm_launch.node.install import InstallSite
 from slurm_launch.node.uplink import ENDING_SIGNALS
-from slurm_launch.rank.entrypoint import Entry, Entrypoint, become, say
+from slurm_launch.rank.entrypoint import Entrypoint, RankSetup, exec_command, say
 
 
-class Inheritance(Record):
+class ChildSetup(Record):
     """What the parent has set up for the command."""
 
     inbox: str
@@ -30,21 +30,21 @@ class Inheritance(Record):
     stack_file: str  # Where the stack hook writes.
 
 
-def start_rank(step: StepSpec, identity: Identity, inheritance: Inheritance) -> NoReturn:
+def start_rank(step: StepSpec, identity: Identity, child_setup: ChildSetup) -> NoReturn:
     try:
         processes.die_with_parent()
         processes.let_parent_trace()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, *ENDING_SIGNALS):
             signal.signal(number, signal.SIG_DFL)
-        processes.redirect(inheritance.log)
+        processes.redirect(child_setup.log)
         parent = socket.socket(socket.AF_UNIX)
-        parent.connect("\0" + inheritance.inbox)
+        parent.connect("\0" + child_setup.inbox)
         try:
-            _enter(step, identity, inheritance, parent)
+            _enter(step, identity, child_setup, parent)
         except (LaunchError, OSError) as caught:
             error = as_launch_error(caught)
-            parent.sendall(protocol.Refused(error.outcome, str(error), error.fault).line())
+            parent.sendall(protocol.FatalError(error.outcome, str(error), error.fault).line())
             say(str(error))
     except Exception:
         sys.excepthook(*sys.exc_info())
@@ -52,40 +52,48 @@ def start_rank(step: StepSpec, identity: Identity, inheritance: Inheritance) -> 
         os._exit(Outcome.INTERNAL_ERROR.value)
 
 
-def _enter(step: StepSpec, identity: Identity, inheritance: Inheritance, parent: socket.socket) -> NoReturn:
+def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: socket.socket) -> NoReturn:
     image_directory = os.getcwd() if step.keep_workdir else ""
     os.chdir(step.directory)
     os.environ.update(step.env)
     options = EntryOptions(step.given)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
     install_log = os.path.join(os.path.dirname(step.rank_log), f"install-{identity.node}.log")
-    image = str(step.given.get("container-image") or step.given.get("wrapper") or "")
-    site = InstallSite(identity.node, node_dir, step.scope, f"{step.scope}-{step.name}", install_log, image)
+    step_key = f"{step.job_key}-{step.name}"
+    site = InstallSite(identity.node, node_dir, step.job_key, step_key, install_log, step.image)
     is_worker = bool(step.workers) and identity.rank > 0
     command = step.workers if is_worker else step.command
     installed = partial(parent.sendall, protocol.Installed().line())
-    entry = Entry(options, identity, site, step.barrier, command, options.setup_budget, installed)
-    env = Entrypoint(entry).arrive()
+    setup = RankSetup(
+        options, identity, site, step.barrier, command, busy_allowance=options.setup_budget, on_installed=installed
+    )
+    env = Entrypoint(setup).prepare_and_wait()
     if image_directory:
         os.chdir(image_directory)
-    if step.scrub and not is_worker:
-        # All of Slurm's: an MPI that sees a job around it tries to join that job's step.
-        ours = {name: value for name, value in env.items() if name.startswith("SLURM_LAUNCH_")}
-        env = outside_job(env) | ours | dict(pair for pair in options.env if pair[0] != "PATH")
+    if step.scrub_mpi_env and not is_worker:
+        env = scrubbed(env, options)
     if step.pytest and not is_worker:
         name = f"{step.name}-rank{identity.rank}"
-        scratch = os.path.join(node_dir.job_entry(step.scope), name)
-        _inject_plugin(env, step.pytest, step.name, scratch, inheritance)
-    elif inheritance.stack_file:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (inheritance.hooks, env.get("PYTHONPATH"))))
-        env["SLURM_LAUNCH_STACK_FILE"] = inheritance.stack_file
+        scratch = os.path.join(node_dir.job_entry(step.job_key), name)
+        _inject_plugin(env, step.pytest, step.name, scratch, child_setup)
+    elif child_setup.stack_file:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (child_setup.hooks, env.get("PYTHONPATH"))))
+        env["SLURM_LAUNCH_STACK_FILE"] = child_setup.stack_file
     parent.sendall(protocol.Released().line())
-    become(command, env)
+    exec_command(command, env)
 
 
-def _inject_plugin(env: dict[str, str], spec: PytestSpec, step: str, scratch: str, inheritance: Inheritance) -> None:
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), inheritance.hooks)))
+def scrubbed(env: dict[str, str], options: EntryOptions) -> dict[str, str]:
+    """Without the job's variables too: an MPI that sees a job around it tries to join that job's step."""
+    ours = {name: value for name, value in outside_step(env).items() if name.startswith("SLURM_LAUNCH_")}
+    # What --env has set stays. PATH stays as it is now, with the install at its front.
+    users = {name: value for name, value in options.env if name != "PATH"}
+    return outside_job(env) | ours | users
+
+
+def _inject_plugin(env: dict[str, str], spec: PytestSpec, step: str, scratch: str, child_setup: ChildSetup) -> None:
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), child_setup.hooks)))
     env["PYTEST_PLUGINS"] = ",".join(filter(None, (env.get("PYTEST_PLUGINS"), "_slurm_launch_plugin")))
     env["COVERAGE_FILE"] = os.path.join(spec.coverage, os.path.basename(scratch), ".coverage")
-    place = {"inbox": inheritance.inbox, "parent": os.getppid(), "step": step, "scratch": scratch}
-    env["SLURM_LAUNCH_PLUGIN"] = json.dumps(vars(spec) | place | {"plugin": inheritance.hooks})
+    place = {"inbox": child_setup.inbox, "parent": os.getppid(), "step": step, "scratch": scratch}
+    env["SLURM_LAUNCH_PLUGIN"] = json.dumps(vars(spec) | place | {"plugin": child_setup.hooks})

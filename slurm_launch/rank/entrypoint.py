@@ -14,15 +14,15 @@ from slurm_launch.core.processes import restore_signals
 from slurm_launch.node.identity import Identity
 from slurm_launch.node.install import InstallSite, activate, ensure_installed
 from slurm_launch.rank.barrier import Aborted, Barrier
-from slurm_launch.rank.markers import MarkerDirectory
+from slurm_launch.rank.markers import MarkerDirectory, Phase
 
 
 def say(text: str) -> None:
     sys.stderr.write(f"slurm-launch: {text}\n")
 
 
-class Entry(NamedTuple):
-    """All that one rank needs on its way."""
+class RankSetup(NamedTuple):
+    """All that one rank needs to get ready for its command."""
 
     options: EntryOptions
     identity: Identity
@@ -34,22 +34,22 @@ class Entry(NamedTuple):
 
 
 class Entrypoint:
-    """Takes one rank as far as its command."""
+    """Gets one rank ready for its command, under `run` and under `exec`."""
 
-    def __init__(self, entry: Entry) -> None:
-        self._entry = entry
-        self._where = f"rank {entry.identity.rank} on {entry.identity.node}"
-        self._store = MarkerDirectory(entry.barrier) if entry.identity.size > 1 else None
-        logs = os.path.relpath(os.path.dirname(entry.site.log))
-        self._barrier = self._store and Barrier(self._store, entry.identity, time.monotonic, logs)
+    def __init__(self, setup: RankSetup) -> None:
+        self._setup = setup
+        self._where = f"rank {setup.identity.rank} on {setup.identity.node}"
+        self._store = MarkerDirectory(setup.barrier) if setup.identity.size > 1 else None
+        logs = os.path.relpath(os.path.dirname(setup.site.log))
+        self._barrier = self._store and Barrier(self._store, setup.identity, time.monotonic, logs)
 
-    def arrive(self) -> dict[str, str]:
+    def prepare_and_wait(self) -> dict[str, str]:
         """Returns the command's environment once every rank may start. A failure here ends them all."""
-        self._mark("started")
+        self._mark(Phase.STARTED)
         try:
             try:
-                self._check()
-                return self._meet(self._get_ready())
+                self._raise_if_aborted()
+                return self._wait_at_barrier(self._get_ready())
             except OSError as error:
                 raise InstallError(f"{self._where}: {as_launch_error(error)}") from None
         except Aborted:
@@ -60,16 +60,16 @@ class Entrypoint:
                     self._barrier.abort(error)
             raise
 
-    def _mark(self, phase: str) -> None:
+    def _mark(self, phase: Phase) -> None:
         if self._barrier:
             self._barrier.mark(phase)
 
-    def _check(self) -> None:
+    def _raise_if_aborted(self) -> None:
         if self._barrier:
             self._barrier.check()
 
     def _get_ready(self) -> dict[str, str]:
-        options, identity, site = self._entry.options, self._entry.identity, self._entry.site
+        options, identity, site = self._setup.options, self._setup.identity, self._setup.site
         options.check_files()
         env = dict(os.environ)
         env.update(
@@ -82,36 +82,36 @@ class Entrypoint:
         if options.source:
             from slurm_launch.rank.hooks import source
 
-            env = source(options.source, self._where, env, options.install_timeout, self._check)
+            env = source(options.source, self._where, env, options.install_timeout, self._raise_if_aborted)
         if options.install or options.requirements:
-            self._mark("installing")
+            self._mark(Phase.INSTALLING)
             sourced = os.getcwd()
             os.chdir(start)  # The recipe's paths are relative to it.
-            prefix = ensure_installed(options, site, env, self._check)
+            prefix = ensure_installed(options, site, env, self._raise_if_aborted)
             os.chdir(sourced)
             env.update(options.env)
             activate(env, prefix, options)
         else:
-            env.update(options.env, SLURM_LAUNCH_PREFIX=site.node_dir.job_entry(site.scope))
-        self._entry.on_installed()
+            env.update(options.env, SLURM_LAUNCH_PREFIX=site.node_dir.job_entry(site.job_key))
+        self._setup.on_installed()
         if not options.prepare:
             # Found out now, this ends the other ranks too, and none waits in MPI_Init.
             self._find_command(env)
         elif identity.rank == 0:
             from slurm_launch.rank.hooks import prepare
 
-            self._mark("preparing")
-            prepare(options.prepare, self._where, outside_step(env), options.install_timeout, self._check)
+            self._mark(Phase.PREPARING)
+            prepare(options.prepare, self._where, outside_step(env), options.install_timeout, self._raise_if_aborted)
         return env
 
     def _find_command(self, env: dict[str, str]) -> None:
-        name = self._entry.command[0]
+        name = self._setup.command[0]
         directories = [""] if os.sep in name else os.get_exec_path(env)
         if not any(os.access(os.path.join(directory, name), os.X_OK) for directory in directories):
             raise UsageError(f"cannot run {name!r} as {self._where}: no such command, or not executable")
 
-    def _meet(self, env: dict[str, str]) -> dict[str, str]:
-        options, identity = self._entry.options, self._entry.identity
+    def _wait_at_barrier(self, env: dict[str, str]) -> dict[str, str]:
+        options, identity = self._setup.options, self._setup.identity
         master = ""
         if options.torch_env and identity.rank == 0:
             from slurm_launch.rank.torch_env import host_rendezvous
@@ -120,7 +120,7 @@ class Entrypoint:
             if self._store:
                 self._store.leave_note("master", master)
         if self._barrier:
-            for pause in self._barrier.wait(options.barrier_timeout, self._entry.busy_allowance, say):
+            for pause in self._barrier.wait(options.barrier_timeout, self._setup.busy_allowance, say):
                 time.sleep(pause)
         if options.torch_env:
             from slurm_launch.rank.torch_env import add_torch_env
@@ -130,7 +130,7 @@ class Entrypoint:
         return env
 
 
-def become(command: Sequence[str], env: dict[str, str]) -> NoReturn:
+def exec_command(command: Sequence[str], env: dict[str, str]) -> NoReturn:
     restore_signals()
     try:
         os.execvpe(command[0], list(command), env)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from slurm_launch.core.files import read_user_text, tail_of
 from slurm_launch.core.outcome import InstallError
-from slurm_launch.node.keeper import run_kept, shell
+from slurm_launch.node.keeper import run_with_timeout, shell
 
 # What a shell passes to its children: variables, but also `umask`, `cd` and `ulimit`.
 _SOURCE = """
@@ -20,9 +20,11 @@ set +eux; { umask; command -p cat /proc/self/limits; printf '\\0%s\\0' "$PWD"; c
 """
 
 
-def run_hook(what: str, argv: list[str], env: Mapping[str, str], timeout: float, check: Callable[[], object]) -> None:
+def run_hook(
+    what: str, argv: list[str], env: Mapping[str, str], timeout: float, raise_if_aborted: Callable[[], object]
+) -> None:
     with tempfile.TemporaryFile() as log:
-        failure = run_kept(argv, env, log.fileno(), timeout, check)
+        failure = run_with_timeout(argv, env, log.fileno(), timeout, raise_if_aborted)
         if failure:
             raise InstallError(f"{what} {failure}\n{tail_of(log.fileno())}".rstrip())
         log.seek(0)
@@ -30,12 +32,14 @@ def run_hook(what: str, argv: list[str], env: Mapping[str, str], timeout: float,
         sys.stdout.buffer.flush()
 
 
-def prepare(script: str, where: str, env: Mapping[str, str], timeout: float, check: Callable[[], object]) -> None:
-    run_hook(f"--prepare failed on {where}: it", shell(script), env, timeout, check)
+def prepare(
+    script: str, where: str, env: Mapping[str, str], timeout: float, raise_if_aborted: Callable[[], object]
+) -> None:
+    run_hook(f"--prepare failed on {where}: it", shell(script), env, timeout, raise_if_aborted)
 
 
 def source(
-    file: str, where: str, env: Mapping[str, str], timeout: float, check: Callable[[], object]
+    file: str, where: str, env: Mapping[str, str], timeout: float, raise_if_aborted: Callable[[], object]
 ) -> dict[str, str]:
     """Take on the state that the file leaves a shell in, and return its environment."""
     what = f"--source failed on {where}: {file}"
@@ -46,7 +50,7 @@ def source(
         if clean != script.read_bytes():
             script = Path(scratch, script.name)
             script.write_bytes(clean)
-        run_hook(what, shell(_SOURCE, "slurm-launch", str(script), str(state)), env, timeout, check)
+        run_hook(what, shell(_SOURCE, "slurm-launch", str(script), str(state)), env, timeout, raise_if_aborted)
         if not state.exists():
             raise InstallError(f"{what} calls exit or exec; end it with `return`")
         settings, directory, *variables = os.fsdecode(state.read_bytes()).split("\0")

@@ -2,17 +2,29 @@
 
 import errno
 import os
+from enum import StrEnum
 from typing import NamedTuple
 
-from slurm_launch.core.files import listing, patiently, read_listed, write_once
+from slurm_launch.core.files import listing, read_listed, retry_on_errno, write_once
 
-PHASES = ("started", "installing", "preparing", "ready")
+
+class Phase(StrEnum):
+    """How far a rank has got, in order."""
+
+    ABSENT = ""  # No marker has this.
+    STARTED = "started"
+    INSTALLING = "installing"
+    PREPARING = "preparing"
+    READY = "ready"
+
+
+PHASES = tuple(Phase)
 
 
 class Marker(NamedTuple):
     """A rank has got this far."""
 
-    phase: str
+    phase: Phase
     rank: int
     node: str
 
@@ -25,7 +37,7 @@ class Decision(NamedTuple):
 
 
 class MarkerDirectory:
-    """The decision has a directory to itself, so that waiting ranks do not list every marker."""
+    """The barrier's store. The decision has a directory to itself, so that waiting ranks do not list every marker."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -36,26 +48,27 @@ class MarkerDirectory:
             def make(directory: str = directory) -> None:
                 os.makedirs(directory, exist_ok=True)
 
-            patiently(make, (errno.ESTALE, errno.ENOENT, errno.EEXIST))
+            retry_on_errno(make, (errno.ESTALE, errno.ENOENT, errno.EEXIST))
 
     def mark(self, marker: Marker) -> bool:
         """A marker is empty, so it is never seen half-written. False if it was there already."""
         path = os.path.join(self._markers, f"{marker.phase}.{marker.rank}.{marker.node}")
         try:
-            os.close(patiently(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)))
+            os.close(retry_on_errno(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)))
         except FileExistsError:
             return False
         return True
 
     def markers(self) -> list[Marker]:
-        names = (name.split(".", 2) for name in listing(self._markers))
-        return [
-            Marker(parts[0], int(parts[1]), parts[2])
-            for parts in names
-            if len(parts) == 3 and parts[0] in PHASES and parts[1].isdecimal()
-        ]
+        found = []
+        for name in listing(self._markers):
+            phase, _, rest = name.partition(".")
+            rank, _, node = rest.partition(".")
+            if phase and phase in PHASES and rank.isdecimal() and node:
+                found.append(Marker(Phase(phase), int(rank), node))
+        return found
 
-    def claim_watch(self) -> bool:
+    def claim_lead(self) -> bool:
         return write_once(os.path.join(self._path, "watcher"), b"")
 
     def propose(self, decision: Decision) -> bool:
@@ -74,4 +87,4 @@ class MarkerDirectory:
 
     def read_note(self, name: str) -> str:
         path = os.path.join(self._path, name)
-        return patiently(lambda: read_listed(path), (errno.ENOENT,)).decode()
+        return retry_on_errno(lambda: read_listed(path), (errno.ENOENT,)).decode()

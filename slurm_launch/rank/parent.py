@@ -17,11 +17,11 @@ from slurm_launch.core.step import StepSpec
 from slurm_launch.node.crash_output import CrashOutput
 from slurm_launch.node.identity import identify
 from slurm_launch.node.shares import bind_cpus, narrow_gpus, visible_gpus
-from slurm_launch.node.uplink import Inbox, SupervisorLost, Uplink, agent_inbox
-from slurm_launch.rank.child import Inheritance, start_rank
+from slurm_launch.node.uplink import LocalListener, SupervisorLost, Uplink, agent_socket_name
+from slurm_launch.rank.child import ChildSetup, start_rank
 from slurm_launch.rank.memory import oom_kills
 
-_BEAT_PAUSE = 15.0
+_HEARTBEAT_INTERVAL = 15.0
 _SEVERAL_AT_ONCE = (
     "the command runs several pytest processes at once on one rank, as torchrun, mpiexec or `&` would. "
     "Give pytest itself as the command, and ask for one rank for each process with --ntasks-per-node; "
@@ -39,12 +39,12 @@ class Parent:
             if share.node == identity.node:
                 narrow_gpus(os.environ, share, identity.local_rank)
                 bind_cpus(share, identity.local_rank)
-        self._log_path = str(identity.rank).join(step.rank_log.rsplit("{}", 1))
+        self._log_path = step.log_of(identity.rank)
         # Output goes to a file: a daemon that holds srun's pipe would block the next step.
         self._log = os.open(self._log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         self._crash_output = CrashOutput(self._log_path)
         self._inbox_name = f"slurm-launch-{os.urandom(12).hex()}"
-        self._inbox = Inbox(self._inbox_name)
+        self._inbox = LocalListener(self._inbox_name)
         self._caller: socket.socket | None = None
         self._caller_pid = 0
         self._unfinished = b""
@@ -68,7 +68,7 @@ class Parent:
         try:
             self._start_command()
             processes.never_preempt()
-            self._uplink.start_heartbeat(_BEAT_PAUSE)
+            self._uplink.start_heartbeat(_HEARTBEAT_INTERVAL)
             self._serve()
         except SupervisorLost:
             with suppress(OSError):
@@ -86,10 +86,10 @@ class Parent:
             self._crash_output.keep([nameless_file()])
             fcntl.fcntl(self._crash_output.descriptors[0], fcntl.F_SETFL, os.O_APPEND)
             stack_file = processes.path_for_descendants(self._crash_output.descriptors[0])
-        inheritance = Inheritance(self._inbox_name, self._log, self._hooks_path(), stack_file)
+        child_setup = ChildSetup(self._inbox_name, self._log, self._hooks_path(), stack_file)
         self._child = os.fork()
         if not self._child:
-            start_rank(self._step, self._identity, inheritance)
+            start_rank(self._step, self._identity, child_setup)
         self._uplink.watch(self._inbox.socket.fileno(), self._accept)
 
     def _hooks_path(self) -> str:
@@ -105,7 +105,7 @@ class Parent:
             match order:
                 case protocol.End():
                     return
-                case protocol.Dump(thorough):
+                case protocol.DumpStack(thorough):
                     self._dump(thorough)
                 case protocol.Terminate():
                     processes.signal_descendants(signal.SIGTERM)
@@ -116,11 +116,11 @@ class Parent:
                 self._caller.sendall(line)
 
     def _accept(self) -> None:
-        """The entrypoint calls first, then each pytest that the command runs."""
+        """The entrypoint connects first, then each pytest that the command runs."""
         while accepted := self._inbox.accept():
             self._drain()
             if self._caller and self._caller_pid != accepted[1]:
-                self._uplink.send(protocol.Refused(Outcome.USAGE_ERROR, _SEVERAL_AT_ONCE))
+                self._uplink.send(protocol.FatalError(Outcome.USAGE_ERROR, _SEVERAL_AT_ONCE))
             self._hang_up()
             self._caller, self._caller_pid = accepted
             self._uplink.watch(self._caller.fileno(), self._relay)
@@ -157,11 +157,12 @@ class Parent:
             self._caller, self._unfinished = None, b""
 
     def _share_crash_output(self) -> None:
-        """MPI_Abort kills the whole step, this process too. The node agent outlives that."""
+        """Give the node agent copies of the descriptors, because MPI_Abort kills the whole step, this process too."""
         with suppress(OSError), socket.socket(socket.AF_UNIX) as agent:
             agent.settimeout(1)
-            agent.connect("\0" + agent_inbox(self._step, self._identity.node))
-            socket.send_fds(agent, [os.fsencode(self._log_path)], self._crash_output.descriptors)
+            agent.connect("\0" + agent_socket_name(self._step, self._identity.node))
+            files = protocol.CrashFiles(self._step.name, self._identity.rank, self._log_path)
+            socket.send_fds(agent, [files.line()], self._crash_output.descriptors)
 
     def _reap(self) -> None:
         while not self._childless:
@@ -169,7 +170,7 @@ class Parent:
                 pid, status = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 self._childless = True
-                self._uplink.send(protocol.Drained())
+                self._uplink.send(protocol.AllProcessesExited())
                 return
             if not pid:
                 return
@@ -185,4 +186,4 @@ class Parent:
         from slurm_launch.rank.stacks import snapshot_of
 
         self._reap()  # A rank that has just crashed has its stack in the file.
-        self._uplink.send(protocol.Dumped(snapshot_of(self._caller_pid, self._child, self._crash_output, thorough)))
+        self._uplink.send(protocol.StackDump(snapshot_of(self._caller_pid, self._child, self._crash_output, thorough)))

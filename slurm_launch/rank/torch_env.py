@@ -36,7 +36,7 @@ def _reserve_port() -> int:
 
 
 def add_torch_env(env: dict[str, str], identity: Identity, rendezvous: str, given: Collection[str]) -> None:
-    """A setting stands wherever the user has made it. What names a rank or a run stands only if `given` by --env."""
+    """A tuning variable that is set is kept. Those that name a rank or a run are kept only if `given` by --env."""
     address, port, run_id = rendezvous.split()
     nodes = list(dict.fromkeys([*identity.hosts, identity.node]))
     neighbours = identity.hosts.count(identity.node)

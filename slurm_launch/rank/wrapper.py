@@ -9,17 +9,17 @@ from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.core.step import StepSpec
 from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import identify
-from slurm_launch.rank.entrypoint import become
+from slurm_launch.rank.entrypoint import exec_command
 
 
 def enter_wrapper(step_file: str, launch_script: str) -> NoReturn:
     step = StepSpec.read(step_file)
     options, identity = RoleOptions(step.given), identify(os.environ)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
-    entry = node_dir.job_entry(step.scope)
-    node_dir.hold(entry)
+    setup = node_dir.job_entry(step.job_key)
+    node_dir.hold(setup)
     env = {**os.environ, NODE_ROOT: node_dir.root}
-    saved = os.path.join(entry, f"{step.name}-rank{identity.rank}.env")
+    saved = os.path.join(setup, f"{step.name}-rank{identity.rank}.env")
     with open(saved, "w") as file:
         json.dump({name: env[name] for name in carried_into_container(env)}, file)
     run_dir = os.path.dirname(os.path.dirname(step_file))
@@ -27,10 +27,10 @@ def enter_wrapper(step_file: str, launch_script: str) -> NoReturn:
     mounts = filter(None, (step.directory, run_dir, node_dir.root, env.get("PMIX_SERVER_TMPDIR")))
     env["SLURM_LAUNCH_MOUNTS"] = ",".join(mounts)
     for name in ("APPTAINER_BIND", "SINGULARITY_BIND"):
-        # Apptainer reads the older name only while its own is unset, which it is about to stop being.
+        # Apptainer ignores SINGULARITY_BIND once we set APPTAINER_BIND, so the user's value is copied.
         users = os.environ.get(name, os.environ.get("SINGULARITY_BIND"))
         env[name] = ",".join(filter(None, (users, env["SLURM_LAUNCH_MOUNTS"])))
-    become([*(options.wrapper or ()), "/bin/sh", launch_script, "_rank", step_file, saved], env)
+    exec_command([*(options.wrapper or ()), "/bin/sh", launch_script, "_rank", step_file, saved], env)
 
 
 def restore_environment(saved: str) -> None:

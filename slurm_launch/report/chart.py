@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.report.ledger import Start
+from slurm_launch.report.ledger import AttemptState
 from slurm_launch.report.markup import Markup, label, tag
 
 LEFT, RIGHT = 150, 1060  # Of the bars. Labels go to their left.
@@ -16,7 +16,7 @@ Interval = tuple[float, float]
 class Axis:
     """Turns an attempt's seconds into pixels."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: AttemptState) -> None:
         self.seconds = max(start.seconds, 0.001)
         self.queued = start.queued or 0.0
         # Hours in the queue would squeeze all else out of sight, so its width has a limit.

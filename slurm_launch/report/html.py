@@ -12,7 +12,7 @@ from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import from_spans, plural
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.grid import COLOURS, LogLink, grid_html, is_plain
-from slurm_launch.report.markup import Markup, legend, tag
+from slurm_launch.report.markup import Markup, legend, page, tag
 from slurm_launch.report.pytest_summary import durations_section, warnings_section
 from slurm_launch.report.slots import slots_html
 from slurm_launch.report.text import counts_text, layout_text
@@ -75,10 +75,7 @@ def report_html(verdict: Verdict, directory: Path) -> str:
             body += [tag("h2", section.title.capitalize()), tag("pre", "\n".join(section.lines[:MAX_NOTABLE]))]
     if len(notable) < len(verdict.results):
         body += [tag("h2", "Other tests" if notable else "Tests"), *_by_file(verdict, log_link)]
-    title = tag("title", f"{verdict.outcome.label}: slurm-launch")
-    meta = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    page = tag("html", tag("head", meta, title, tag("style", Markup(STYLE))), tag("body", *body), lang="en")
-    return f"<!doctype html>\n{page}\n"
+    return page(verdict.outcome.label, STYLE, body)
 
 
 def _urgency(result: Result) -> tuple[bool, bool]:
@@ -159,7 +156,7 @@ def _attempts(verdict: Verdict, anchors: dict[str, str]) -> Iterator[Markup]:
             if any(world.busy for world in worlds):
                 yield slots_html(start, worlds, ledger, anchors)
             yield timeline_html(start, worlds, ledger.info)
-            if start.slots and ledger.info.worlds == 1:
+            if start.slots and not ledger.info.side_by_side:
                 yield tag("p", tag("small", layout_text(start.slots)))
 
 

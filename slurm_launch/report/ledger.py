@@ -36,7 +36,6 @@ class Try(NamedTuple):
     blame: Blame | None  # None for the test's last try.
     reason: str
     attempt: int
-    number: int  # From 1, for each test, across attempts.
     start: float  # On the clock of its attempt.
     end: float
 
@@ -48,7 +47,7 @@ class OpenTry(NamedTuple):
     start: float
 
 
-class Start:
+class AttemptState:
     """One start of one attempt's supervisor. Only a requeue gives an attempt a second."""
 
     def __init__(self, attempt: int, restart: int) -> None:
@@ -83,7 +82,7 @@ class Ledger:
     def __init__(self, run: RunDir, info: RunInfo | None = None) -> None:
         self.run = run
         self.info = info or run.info()
-        self.starts: dict[tuple[int, int], Start] = {}
+        self.starts: dict[tuple[int, int], AttemptState] = {}
         self.planned: dict[str, int] = {}  # Each test's session.
         self.listed: dict[str, None] = {}  # By --collect-only.
         self.plans: dict[int, Planned] = {}  # Each session's latest.
@@ -98,15 +97,14 @@ class Ledger:
         self.steps: dict[str, StepBegan] = {}
         self.problems: list[Problem] = []
         self.warnings: dict[str, None] = {}  # Ours.
-        self.warned: dict[str, Warned] = {}  # pytest's, by text.
+        self.pytest_warnings: dict[str, Warned] = {}  # pytest's, by text.
         self._unplanned: dict[str, int] = {}  # The session of each module that skipped itself.
-        self._try_counts: dict[str, int] = {}
         self._readers: dict[tuple[int, int], JournalReader] = {}
         for path in self.info.junit_paths:
             self._want_junit(path)
 
     @property
-    def last(self) -> Start | None:
+    def last(self) -> AttemptState | None:
         return self.starts[max(self.starts)] if self.starts else None
 
     @property
@@ -118,6 +116,11 @@ class Ledger:
     def dead_nodes(self) -> list[str]:
         conclusions = (start.conclusion for start in self.starts.values())
         return sorted({node for conclusion in conclusions if conclusion for node in conclusion.dead_nodes})
+
+    @property
+    def shows_rank_output(self) -> bool:
+        """Whether a client prints what the ranks write. Where pytest captures that, it stays in the logs."""
+        return not self.info.judges_pytest or self.plan.uncaptured
 
     def session_of(self, test: str) -> int | None:
         """None for a collection error, which may come before its session has a plan."""
@@ -144,8 +147,8 @@ class Ledger:
             return False
         return judged.status in (Status.PASSED, Status.XPASSED) and bool(self.failed_tries(judged.test))
 
-    def open_start(self, attempt: int, restart: int) -> Start:
-        return self.starts.setdefault((attempt, restart), Start(attempt, restart))
+    def open_start(self, attempt: int, restart: int) -> AttemptState:
+        return self.starts.setdefault((attempt, restart), AttemptState(attempt, restart))
 
     def read(self) -> list[Entry]:
         """Take in what is new on disk, and return it."""
@@ -165,10 +168,10 @@ class Ledger:
                 start = self.open_start(attempt.number, max(restarts, default=0))
                 start.conclusion, start.ended = ending, True
                 job = attempt.job()
-                start.job_id = start.job_id or (job.id if job and not job.host else "")
+                start.job_id = start.job_id or (job.id if job and not job.is_process else "")
         return fresh
 
-    def add(self, start: Start, entry: Entry) -> None:
+    def add(self, start: AttemptState, entry: Entry) -> None:
         # The report is written before teardown, and writing it again must not change it.
         if not start.conclusion:
             start.seconds = entry.at
@@ -207,7 +210,7 @@ class Ledger:
             case Planned():
                 self._add_plan(start, event)
             case Warned():
-                self.warned.setdefault(event.text, event)
+                self.pytest_warnings.setdefault(event.text, event)
             case Problem():
                 self.problems.append(event)
             case Notice(text, warning=True):
@@ -217,7 +220,7 @@ class Ledger:
             case Closed():
                 start.closed = event
 
-    def bring_home(self, far_tree: str) -> None:
+    def localise_paths(self, far_tree: str) -> None:
         """For --ssh, where the run was in `far_tree`, a copy of our directory. Paths outside it are not ours."""
         far_paths, self.junit_paths = self.junit_paths, {}
         self.ran_here = False
@@ -231,7 +234,7 @@ class Ledger:
     def _want_junit(self, path: str) -> set[int]:
         return self.junit_paths.setdefault(os.path.normpath(os.path.join(self.info.directory, path)), set())
 
-    def _add_plan(self, start: Start, plan: Planned) -> None:
+    def _add_plan(self, start: AttemptState, plan: Planned) -> None:
         session = plan.session
         if session in start.sessions:  # Old journals call every session 0.
             session = max(start.sessions) + 1
@@ -246,7 +249,7 @@ class Ledger:
         if plan.junit_path:
             self._want_junit(plan.junit_path).add(session)
 
-    def _end_try(self, start: Start, at: float, judged: Judged, blame: Blame | None, reason: str) -> None:
+    def _end_try(self, start: AttemptState, at: float, judged: Judged, blame: Blame | None, reason: str) -> None:
         test = judged.test
         if opened := start.open_tries.pop(test, None):
             began = opened.start
@@ -254,7 +257,6 @@ class Ledger:
                 del start.running[opened.step]
         else:
             began = max(0.0, at - judged.duration)
-        number = self._try_counts[test] = self._try_counts.get(test, 0) + 1
-        ended = Try(judged, blame, reason, start.attempt, number, began, at)
+        ended = Try(judged, blame, reason, start.attempt, began, at)
         self.tries.append(ended)
         start.tries.append(ended)

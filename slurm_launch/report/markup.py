@@ -1,5 +1,6 @@
 """Build HTML in which a plain string is always text."""
 
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from html import escape
 
@@ -28,6 +29,12 @@ def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     return Markup("".join(parts))
 
 
+def page(title: str, style: str, body: Iterable[str]) -> str:
+    meta = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
+    head = tag("head", meta, tag("title", f"{title}: slurm-launch"), tag("style", Markup(style)))
+    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+
+
 def box(x: float, y: float, width: float, height: float, colour: str, tip: str) -> Markup:
     """Colour and size are SVG attributes, because Jenkins' content policy blocks inline styles."""
     return tag("rect", tag("title", tip), x=round(x, 1), y=y, width=round(width, 1), height=height, fill=colour)
@@ -38,7 +45,7 @@ def label(x: float, y: float, text: str, anchor: str = "start", colour: str = "#
     return tag("text", text, x=round(x, 1), y=y, text_anchor=anchor, fill=colour, **font)
 
 
-def legend(colours: dict[str, str]) -> Markup:
+def legend(colours: Mapping[str, str]) -> Markup:
     parts: list[str] = []
     for name, colour in colours.items():
         parts += [tag("svg", box(0, 0, 12, 12, colour, name), width=12, height=12), f" {name}\u2003"]

@@ -105,7 +105,7 @@ def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> list[
     write_atomically(target.html, report_html(verdict, target.path).encode())
     write_atomically(target.junit, junit)
     warnings = []
-    if users_junit and verdict.ledgers[0].info.judge == "pytest":
+    if users_junit and verdict.ledgers[0].info.judges_pytest:
         warnings = _write_users_junit(verdict, junit) + write_caches(verdict.ledgers[0])
     write_atomically(target.result, _as_json(result_of(verdict)))
     return warnings

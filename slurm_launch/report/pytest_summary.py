@@ -43,7 +43,7 @@ def statuses_to_list(report_chars: str) -> frozenset[Status]:
 def warnings_section(verdict: Verdict) -> Section:
     found: dict[str, Warned] = {}
     for ledger in verdict.ledgers:
-        for text, warned in ledger.warned.items():
+        for text, warned in ledger.pytest_warnings.items():
             if ledger.plan_of(warned.test).summarising.warnings:
                 found.setdefault(text, warned)
     lines = []

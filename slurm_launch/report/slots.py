@@ -9,7 +9,7 @@ from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.chart import IDLE, Axis, bars, outline
 from slurm_launch.report.grid import COLOURS as STATUS_COLOURS
-from slurm_launch.report.ledger import Ledger, Start
+from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.report.markup import Markup, box, label, legend, tag
 from slurm_launch.report.utilisation import Busy, World
 from slurm_launch.rundir.events import Blame
@@ -103,7 +103,7 @@ def _shades(axis: Axis, rows: _Rows, worlds: list[World]) -> Iterator[Markup]:
         yield bars(found, COLOURS["passed"], tip, fill_opacity=share, shape_rendering="crispEdges")
 
 
-def slots_html(start: Start, worlds: list[World], ledger: Ledger, anchors: dict[str, str]) -> Markup:
+def slots_html(start: AttemptState, worlds: list[World], ledger: Ledger, anchors: dict[str, str]) -> Markup:
     """`anchors` has the places of the tests whose evidence is on the page."""
     axis, rows = Axis(start), _Rows(start.slots)
     height = rows.height * len(rows.slots)

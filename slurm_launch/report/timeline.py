@@ -1,50 +1,65 @@
 """The timeline of nodes: where each one's time went."""
 
+from enum import StrEnum
+
 from slurm_launch.core.clock import format_duration
 from slurm_launch.report.chart import IDLE, LEFT, Axis, Interval, bars, joined, outline
-from slurm_launch.report.ledger import Start
+from slurm_launch.report.ledger import AttemptState
 from slurm_launch.report.markup import Markup, box, label, legend, tag
 from slurm_launch.report.utilisation import World
-from slurm_launch.rundir.events import NodePhase, StepBegan
+from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 from slurm_launch.rundir.spec import RunInfo
 
 MAX_LANES = 48
-_BETWEEN = "start-up, or between tests"
+
+
+class Activity(StrEnum):
+    """What a node is doing. Each value is the legend's word for it."""
+
+    QUEUE = "queue"
+    IDLE = "idle"
+    BETWEEN = "start-up, or between tests"
+    BARRIER = "barrier wait"
+    INSTALL = "install"
+    SERVICE = "service"
+    TESTS = "tests"
+
+
 # Several steps may be on a node at once. Of what they do, the later here is drawn over the earlier.
 COLOURS = {
-    "queue": "#afb8c1",
-    "idle": IDLE,
-    _BETWEEN: "#d8c9f5",
-    "barrier wait": "#e8a317",
-    "install": "#0969da",
-    "service": "#1b9aaa",
-    "tests": "#8250df",
+    Activity.QUEUE: "#afb8c1",
+    Activity.IDLE: IDLE,
+    Activity.BETWEEN: "#d8c9f5",
+    Activity.BARRIER: "#e8a317",
+    Activity.INSTALL: "#0969da",
+    Activity.SERVICE: "#1b9aaa",
+    Activity.TESTS: "#8250df",
 }
-_WORK = ("install", "service", "tests")
+_WORK = (Activity.INSTALL, Activity.SERVICE, Activity.TESTS)
 _ROW = 20
 Lane = tuple[str, str]  # A node and a role.
-Activities = dict[str, list[Interval]]
+Activities = dict[Activity, list[Interval]]
 
 
-def lanes_of(start: Start, worlds: list[World], info: RunInfo) -> dict[Lane, Activities]:
+def lanes_of(start: AttemptState, worlds: list[World], info: RunInfo) -> dict[Lane, Activities]:
     """Each activity's intervals are in order, and do not overlap."""
     lanes: dict[Lane, Activities] = {}
     roles: dict[str, str] = {}
-    doing: dict[tuple[str, str], tuple[str, float]] = {}  # By step and node: what, and since when.
+    doing: dict[tuple[str, str], tuple[Activity, float]] = {}  # By step and node: what, and since when.
 
-    def note(step: str, node: str, activity: str, since: float, until: float) -> None:
+    def note(step: str, node: str, activity: Activity, since: float, until: float) -> None:
         lanes.setdefault((node, roles[step]), {}).setdefault(activity, []).append((since, until))
 
     for entry in start.timeline:
         match entry.event:
             case StepBegan(step, role, hosts):
                 roles[step] = role
-                doing |= {(step, node): ("install", entry.at) for node in hosts}
-            case NodePhase(step, node, phase) if (step, node) in doing and phase != "started":
+                doing |= {(step, node): (Activity.INSTALL, entry.at) for node in hosts}
+            case NodePhase(step, node, phase) if (step, node) in doing and phase is not StepPhase.STARTED:
                 note(step, node, *doing.pop((step, node)), entry.at)
-                if phase == "installed":
-                    doing[step, node] = ("barrier wait", entry.at)
-                elif phase == "released":
+                if phase is StepPhase.INSTALLED:
+                    doing[step, node] = (Activity.BARRIER, entry.at)
+                elif phase is StepPhase.RELEASED:
                     doing[step, node] = (_after_release(roles[step], info), entry.at)
     for (step, node), (activity, since) in doing.items():
         note(step, node, activity, since, start.seconds)
@@ -52,21 +67,21 @@ def lanes_of(start: Start, worlds: list[World], info: RunInfo) -> dict[Lane, Act
         # Gaps too short to see are closed first, or the cost would be tests times nodes.
         for since, until in joined(((busy.start, busy.end) for busy in world.busy), start.seconds / 2000):
             for node in set(world.step.hosts):
-                note(world.step.step, node, "tests", since, until)
+                note(world.step.step, node, Activity.TESTS, since, until)
     return {lane: {name: joined(times) for name, times in found.items()} for lane, found in lanes.items()}
 
 
-def _after_release(role: str, info: RunInfo) -> str:
+def _after_release(role: str, info: RunInfo) -> Activity:
     if role != info.judged_role:
-        return "service"
-    return _BETWEEN if info.judge == "pytest" else "tests"
+        return Activity.SERVICE
+    return Activity.BETWEEN if info.judges_pytest else Activity.TESTS
 
 
 def _seconds(intervals: list[Interval]) -> float:
     return sum(end - start for start, end in intervals)
 
 
-def idle_seconds(start: Start, lanes: dict[Lane, Activities]) -> float:
+def idle_seconds(start: AttemptState, lanes: dict[Lane, Activities]) -> float:
     """Node-seconds with no install, test or service."""
     work: dict[str, list[Interval]] = {}
     for (node, _), activities in lanes.items():
@@ -76,7 +91,7 @@ def idle_seconds(start: Start, lanes: dict[Lane, Activities]) -> float:
     return max(0.0, start.seconds * len(start.nodes) - busy)
 
 
-def timeline_html(start: Start, worlds: list[World], info: RunInfo) -> Markup:
+def timeline_html(start: AttemptState, worlds: list[World], info: RunInfo) -> Markup:
     lanes = lanes_of(start, worlds, info)
     if not lanes:
         return tag("p", "No rank started.")
@@ -84,7 +99,7 @@ def timeline_html(start: Start, worlds: list[World], info: RunInfo) -> Markup:
     words = f"Each row is a node. Idle: {idle_seconds(start, lanes) / 60:.2f} of {total / 60:.2f} node-minutes."
     installs: dict[str, float] = {}
     for (node, _), activities in lanes.items():
-        longest = max((until - since for since, until in activities.get("install", ())), default=0.0)
+        longest = max((until - since for since, until in activities.get(Activity.INSTALL, ())), default=0.0)
         installs[node] = max(longest, installs.get(node, 0.0))
     slowest, *others = sorted(installs, key=lambda node: -installs[node])
     if others and installs[slowest] >= 1:
@@ -95,7 +110,7 @@ def timeline_html(start: Start, worlds: list[World], info: RunInfo) -> Markup:
         words += f" These are the {len(shown)} of {len(lanes)} rows with the slowest installs."
     order = {node: position for position, node in enumerate(start.nodes)}
     shown.sort(key=lambda lane: order.get(lane[0], 0))
-    present = {"queue", "idle", *(activity for lane in shown for activity in lanes[lane])}
+    present = {Activity.QUEUE, Activity.IDLE, *(activity for lane in shown for activity in lanes[lane])}
     key = legend({name: colour for name, colour in COLOURS.items() if name in present})
     return tag("div", tag("p", words), _chart(Axis(start), {lane: lanes[lane] for lane in shown}), key)
 
@@ -107,8 +122,8 @@ def _chart(axis: Axis, lanes: dict[Lane, Activities]) -> Markup:
     for row, ((node, role), activities) in enumerate(lanes.items()):
         y = row * _ROW
         parts.append(label(LEFT - 8, y + 13, f"{node} {role}" if several_roles else node, "end"))
-        parts.append(box(LEFT, y, axis.queue_width, height, COLOURS["queue"], queued))
-        parts.append(box(axis.origin, y, axis.width, height, IDLE, "idle"))
+        parts.append(box(LEFT, y, axis.queue_width, height, COLOURS[Activity.QUEUE], queued))
+        parts.append(box(axis.origin, y, axis.width, height, IDLE, Activity.IDLE))
         for activity in filter(activities.__contains__, COLOURS):
             intervals = activities[activity]
             outlines = (
@@ -117,7 +132,7 @@ def _chart(axis: Axis, lanes: dict[Lane, Activities]) -> Markup:
                 if until - since >= 0.3 * axis.pixel
             )
             tip = f"{node}: {activity}"
-            if activity != _BETWEEN:  # That one lies under the tests too.
+            if activity != Activity.BETWEEN:  # That one lies under the tests too.
                 tip += f", {format_duration(_seconds(intervals))}"
             parts.append(bars(outlines, COLOURS[activity], tip))
     if axis.queued:

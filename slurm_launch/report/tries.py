@@ -1,22 +1,21 @@
 """tests.jsonl: a row for each try of a test."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from slurm_launch.core.codec import to_json
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.ledger import Ledger, Start
+from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.report.utilisation import worlds_of
 from slurm_launch.rundir.events import Blame
 
 Row = dict[str, Any]
 # The status of a try that says nothing of its test: the cluster, an earlier test or a cancel ended it.
 INTERRUPTED = "interrupted"
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _tries(start: Start, judged_role: str) -> Iterator[tuple[str, str, float, str, Row]]:
+def _tries(start: AttemptState, judged_role: str) -> Iterator[tuple[str, str, float, str, Row]]:
     """Each one's test, status, seconds and step, and the keys that only some rows have."""
     for ended in start.tries:
         judged = ended.judged
@@ -29,7 +28,7 @@ def _tries(start: Start, judged_role: str) -> Iterator[tuple[str, str, float, st
         if judged.node_id:
             extra["node_id"] = judged.node_id
         if judged.waive:
-            extra["waive"] = judged.waive.split()[0].rstrip(",")
+            extra["waive"] = judged.waive_kind
         yield judged.test, status, judged.duration, judged.step, extra
     for world in worlds_of(start, judged_role) if start.open_tries else ():
         for busy in world.busy:
@@ -53,4 +52,4 @@ def rows_of(ledger: Ledger) -> Iterator[Row]:
 
 
 def tries_jsonl(ledgers: Iterable[Ledger]) -> bytes:
-    return "".join(f"{_to_json(row)}\n" for ledger in ledgers for row in rows_of(ledger)).encode()
+    return "".join(f"{to_json(row)}\n" for ledger in ledgers for row in rows_of(ledger)).encode()

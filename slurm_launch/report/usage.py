@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from slurm_launch.report.chart import Interval, joined
-from slurm_launch.report.ledger import Ledger, Start
-from slurm_launch.report.timeline import lanes_of
+from slurm_launch.report.ledger import AttemptState, Ledger
+from slurm_launch.report.timeline import Activity, lanes_of
 from slurm_launch.report.utilisation import worlds_of
 from slurm_launch.rundir.spec import RunInfo
 
@@ -30,9 +30,9 @@ def _length(intervals: list[Interval]) -> float:
     return sum(end - start for start, end in joined(intervals))
 
 
-def _seconds_by_node(start: Start, info: RunInfo) -> Iterator[tuple[str, dict[str, float]]]:
+def _seconds_by_node(start: AttemptState, info: RunInfo) -> Iterator[tuple[str, dict[str, float]]]:
     worlds = worlds_of(start, info.judged_role)
-    slots = Counter(start.slots) if info.judge == "pytest" else Counter()
+    slots = Counter(start.slots) if info.judges_pytest else Counter()
     in_tests = dict.fromkeys(slots, 0.0)
     for world in worlds if slots else ():
         busy = world.busy_seconds
@@ -42,11 +42,11 @@ def _seconds_by_node(start: Start, info: RunInfo) -> Iterator[tuple[str, dict[st
     installing: dict[str, list[Interval]] = {}
     working: dict[str, list[Interval]] = {}
     for (node, _), activities in lanes_of(start, worlds, info).items():
-        installing.setdefault(node, []).extend(activities.get("install", ()))
-        working.setdefault(node, []).extend(activities.get("tests", ()))
+        installing.setdefault(node, []).extend(activities.get(Activity.INSTALL, ()))
+        working.setdefault(node, []).extend(activities.get(Activity.TESTS, ()))
         # A node that only serves the tests is at work for as long as its service is.
         if node not in slots:
-            working[node] += activities.get("service", ())
+            working[node] += activities.get(Activity.SERVICE, ())
     for node in start.nodes:
         work = working.get(node, [])
         tests = min(start.seconds, in_tests.get(node, _length(work)))

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.report.ledger import Ledger, Start, Try
+from slurm_launch.report.ledger import AttemptState, Ledger, Try
 from slurm_launch.report.verdict import Verdict
-from slurm_launch.rundir.events import NodePhase, StepBegan
+from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 
 # `--worlds auto` is suggested only if it would save both of these.
 _WORTHWHILE_SECONDS = 5.0
@@ -53,13 +53,13 @@ def _slots_of(step: StepBegan, pool: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(free[host].pop(0) for host in step.hosts if free.get(host))
 
 
-def worlds_of(start: Start, judged_role: str) -> list[World]:
+def worlds_of(start: AttemptState, judged_role: str) -> list[World]:
     worlds: dict[str, World] = {}
     for entry in start.timeline:
         match event := entry.event:
             case StepBegan() if event.role == judged_role:
                 worlds[event.step] = World(event, _slots_of(event, start.slots), entry.at, start.seconds)
-            case NodePhase(step, _, "ended") if step in worlds:
+            case NodePhase(step, _, StepPhase.ENDED) if step in worlds:
                 worlds[step].end = entry.at
     for ended in start.tries:
         # A collection error has a step, but no rank ran it as a test.
@@ -78,7 +78,7 @@ class _Pool(NamedTuple):
     """One attempt's slots, and what ran on them."""
 
     ledger: Ledger
-    start: Start
+    start: AttemptState
     worlds: list[World]
 
 
@@ -86,7 +86,7 @@ def _pools(verdict: Verdict) -> list[_Pool]:
     return [
         _Pool(ledger, start, worlds_of(start, ledger.info.judged_role))
         for ledger in verdict.ledgers
-        if ledger.info.judge == "pytest"
+        if ledger.info.judges_pytest
         for start in ledger.starts.values()
     ]
 
@@ -102,7 +102,7 @@ def utilisation_of(verdict: Verdict) -> float | None:
     return _share_in_tests(_pools(verdict))
 
 
-def seconds_saved_side_by_side(start: Start, worlds: list[World]) -> float:
+def seconds_saved_side_by_side(start: AttemptState, worlds: list[World]) -> float:
     """A careful guess at what `--worlds auto` would take off an attempt that had one world at a time."""
     pool = len(start.slots)
     small = [world for world in worlds if world.busy and 0 < 2 * len(world.slots) <= pool]
@@ -123,7 +123,9 @@ def utilisation_text(verdict: Verdict) -> str:
     if share is None or not any(result.judged.ranks for result in verdict.results):
         return ""
     text = f"utilisation: {share:.0%} of the slots' time was spent in tests"
-    saved = sum(seconds_saved_side_by_side(pool.start, pool.worlds) for pool in pools if pool.ledger.info.worlds == 1)
+    saved = sum(
+        seconds_saved_side_by_side(pool.start, pool.worlds) for pool in pools if not pool.ledger.info.side_by_side
+    )
     if saved >= max(_WORTHWHILE_SECONDS, _WORTHWHILE_SHARE * verdict.seconds):
         about = format_duration(round(saved))
         text += f"\n--worlds auto would run the small tests side by side, and save about {about}"

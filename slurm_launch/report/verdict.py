@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_launch.core.names import name_some, plural, to_spans
 from slurm_launch.core.outcome import Outcome, Status
-from slurm_launch.report.ledger import Ledger, Start
+from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import Blame, Concluded, Judged, Planned, Problem, Retried
 
 UNFINISHED = Concluded(Outcome.INFRASTRUCTURE, "the job has not ended with a verdict")
@@ -102,7 +102,7 @@ class Verdict(NamedTuple):
         return counts | {"flaky": sum(result.flaky for result in self.results)}
 
     @property
-    def starts(self) -> list[Start]:
+    def starts(self) -> list[AttemptState]:
         return [ledger.starts[key] for ledger in self.ledgers for key in sorted(ledger.starts)]
 
     @property
@@ -110,7 +110,7 @@ class Verdict(NamedTuple):
         return sum(start.seconds for start in self.starts)
 
 
-def conclusion_of(start: Start, last: bool) -> Concluded:
+def conclusion_of(start: AttemptState, last: bool) -> Concluded:
     # A client settles each attempt before the next, so only a requeue leaves an earlier start in doubt.
     if not last and (not start.conclusion or start.conclusion.provisional):
         return Concluded(Outcome.INFRASTRUCTURE, "the job was requeued")
@@ -128,7 +128,7 @@ def decide(ledger: Ledger) -> Verdict:
     problems, warnings = list(ledger.problems), list(ledger.warnings)
     if conclusion.outcome is not Outcome.PASSED:
         problems.append(Problem(conclusion.outcome, conclusion.reason, conclusion.findings, conclusion.fault))
-    elif ledger.info.judge == "pytest" and not problems and not any(status.red for status in counts):
+    elif ledger.info.judges_pytest and not problems and not any(status.red for status in counts):
         problems += _lack_of_evidence(ledger, results, counts)
         if results and counts[Status.SKIPPED] == len(results):
             warnings.append("every test was skipped")

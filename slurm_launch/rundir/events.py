@@ -1,10 +1,11 @@
 """What a journal records. These names and fields are format 1: add to them, never change them."""
 
 from collections.abc import Mapping
-from enum import Enum
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from slurm_launch.core.outcome import Fault, Outcome, Status
+from slurm_launch.core.testlist import Waive
 
 
 class Finding(NamedTuple):
@@ -47,7 +48,7 @@ class Equipped(NamedTuple):
 
 
 class StepBegan(NamedTuple):
-    """Every rank of a step has called."""
+    """Every rank of a step has connected to the supervisor."""
 
     step: str
     role: str
@@ -56,12 +57,21 @@ class StepBegan(NamedTuple):
     gpus: int = 0  # How many its ranks see, all together.
 
 
+class StepPhase(StrEnum):
+    """How far the ranks of a step have got."""
+
+    STARTED = "started"  # Only in old journals.
+    INSTALLED = "installed"
+    RELEASED = "released"  # By the barrier.
+    ENDED = "ended"
+
+
 class NodePhase(NamedTuple):
-    """All of a step's ranks on a node have got this far: started, installed, released or ended."""
+    """All of a step's ranks on a node have got this far."""
 
     step: str
     node: str
-    phase: str
+    phase: StepPhase
 
 
 class JunitWanted(NamedTuple):
@@ -122,11 +132,19 @@ class Judged(NamedTuple):
     summary: str = ""
     findings: tuple[Finding, ...] = ()
     ranks: Mapping[str, str] = {}  # Each status, or "stuck", to spans of ranks.
-    waive: str = ""
+    waive: str = ""  # As `waived` writes it.
     node_id: str = ""  # pytest's, where `test` has a suffix of ours.
     properties: tuple[tuple[str, ...], ...] = ()
     file: str = ""  # Where it failed, from pytest's rootdir; or else where the test is. Set only for a failure.
     line: int = 0  # From 1.
+
+    def waived(self, status: Status, kind: Waive, reason: str, origin: str) -> "Judged":
+        because = f" ({reason})" if reason else ""
+        return self._replace(status=status, waive=f"{kind}{because}, from {origin}")
+
+    @property
+    def waive_kind(self) -> Waive:
+        return next((kind for kind in Waive if kind and self.waive.startswith(kind)), Waive.NONE)
 
 
 class Blame(Enum):

@@ -40,6 +40,10 @@ class AttemptDir:
         self.log = run.logs / f"job-{number}.log"
         self.debug_log = run.logs / f"supervisor-{number}.log"
 
+    @property
+    def supervisor_arguments(self) -> list[str]:
+        return ["_supervise", str(self.run.path), str(self.number)]
+
     def journal(self, restart: int) -> Path:
         return self.path / f"journal-{restart}.jsonl"
 
@@ -60,7 +64,7 @@ class AttemptDir:
         return job if write_once(self.path / "job.json", encode(job)) else self.job() or job
 
     def ending(self) -> Concluded | None:
-        """The client's word, for an attempt whose supervisor could not give the last one."""
+        """The conclusion in ended.json, which a client writes where the journal has no final one."""
         return read_record(Concluded, self.ending_file)
 
     def end(self, ending: Concluded) -> Concluded:
@@ -68,6 +72,8 @@ class AttemptDir:
 
 
 class RunDir:
+    """The paths and records of one run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
         self.info_file = self.path / "run.json"

@@ -1,12 +1,14 @@
 """What the client hands to the supervisor."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from typing import NamedTuple
 
 from slurm_launch.core.options import Raw
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import MAX_RANKS, RoleOptions, RunOptions
+from slurm_launch.core.run_options import MAX_RANKS, JudgeMode, RoleOptions, RunOptions
 from slurm_launch.core.testlist import Rule
 
 FORMAT = 1
@@ -17,13 +19,33 @@ def names_pytest(words: Iterable[str]) -> bool:
     return any(os.path.basename(word) in ("pytest", "py.test", "pytest-3", "-mpytest") for word in words)
 
 
+class Backend(StrEnum):
+    """Where a run's ranks come from."""
+
+    SLURM = "slurm"  # A batch job that the client submits.
+    ALLOCATION = "allocation"  # --in-allocation or --jobid
+    LOCAL = "local"
+
+
+class ProbeKind(StrEnum):
+    """What shows that a service is ready."""
+
+    HTTP = "http"
+    TCP = "tcp"
+    FILE = "file"
+
+
 class Readiness(NamedTuple):
-    kind: str  # http, tcp or file
+    """How to tell that a service is ready."""
+
+    kind: ProbeKind
     target: str
     timeout: float
 
 
 class Role(NamedTuple):
+    """A named group of ranks, with its command and options."""
+
     name: str
     command: tuple[str, ...]
     given: dict[str, Raw]
@@ -53,7 +75,7 @@ class Selection(NamedTuple):
 
 
 class Spec(NamedTuple):
-    """Private: it holds the token and the --env values."""
+    """What a run is to do. It is private, because it holds the token and the --env values."""
 
     given: dict[str, Raw]
     judged: Role
@@ -68,14 +90,14 @@ class Spec(NamedTuple):
 
 
 class RunInfo(NamedTuple):
-    """Public: with the journals, all that a report needs."""
+    """The public facts of a run. With the journals, they are all that a report needs."""
 
     format: int
     id: str
     command: tuple[str, ...]
     directory: str  # Where the command runs.
-    backend: str  # slurm, allocation or local
-    judge: str
+    backend: Backend
+    judge: JudgeMode
     hash_seed: int
     judged_role: str = "tests"
     retries: int = 0
@@ -89,19 +111,43 @@ class RunInfo(NamedTuple):
     junit_paths: tuple[str, ...] = ()  # Each --junitxml that the client could see, from `directory`.
     started: float = 0.0  # The client's time of day, as in time.time().
     commit: str = ""  # The working tree's, if it is a git checkout.
+    internal: bool = False  # A job of `doctor` or `clean`, and no run of the user's.
+
+    @property
+    def judges_pytest(self) -> bool:
+        return self.judge == JudgeMode.PYTEST
+
+    @property
+    def is_batch_job(self) -> bool:
+        return self.backend == Backend.SLURM
+
+    @property
+    def side_by_side(self) -> bool:
+        """Whether several worlds may run tests at once."""
+        return self.worlds != 1
 
 
 class JobRef(NamedTuple):
+    """What an attempt runs as: a Slurm job, or a process on the client's machine."""
+
     id: str
     cluster: str = ""
     host: str = ""  # With no batch job, `id` is the supervisor's process on this host,
     born: str = ""  # and this tells it from a later process with the same id.
 
+    @property
+    def is_process(self) -> bool:
+        return bool(self.host)
+
 
 def block_layout(options: RoleOptions) -> tuple[int, ...]:
     """Each rank's node, by position, for a shape that we lay out ourselves."""
     ranks, per_node = options.ntasks, options.ntasks_per_node
-    nodes = int(options.nodes.split("-")[0]) if options.nodes else -(-ranks // per_node) if ranks and per_node else 1
+    nodes = 1
+    if options.nodes:
+        nodes = options.nodes.least
+    elif ranks and per_node:
+        nodes = math.ceil(ranks / per_node)
     ranks = ranks or nodes * (per_node or 1)
     if not nodes <= ranks <= min(MAX_RANKS, nodes * (per_node or ranks)):
         each = f" with {per_node} on each" if per_node else ""

@@ -13,9 +13,10 @@ from slurm_launch.backends.srun import srun_argv
 from slurm_launch.client.endings import Waits, ending_of, reason_to_give_up
 from slurm_launch.client.poller import pause_before
 from slurm_launch.client.stage import launch_script
-from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.logged_error import log_line
+from slurm_launch.core.outcome import Fault, LaunchError, Outcome, UsageError
 from slurm_launch.core.run_options import RoleOptions, RunOptions
-from slurm_launch.report.ledger import Start
+from slurm_launch.report.ledger import AttemptState
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
 
@@ -81,6 +82,15 @@ def test_slurms_completed_is_no_verdict():
     assert ending_of(None, True, JobStatus(Phase.ENDED, "COMPLETED"), "", "run").outcome is Outcome.INFRASTRUCTURE
 
 
+@pytest.mark.parametrize(
+    "error", [UsageError("no such file", Fault.PYTHON), LaunchError(Outcome.INFRASTRUCTURE, "cannot use /a/--python/b")]
+)
+def test_an_error_in_the_jobs_log_keeps_its_kind_whatever_its_words(error):
+    log = f"a site's prolog\n{log_line(error)}\nslurmstepd: an epilog"
+    ending = ending_of(None, False, JobStatus(Phase.ENDED, "FAILED"), log, "run")
+    assert (ending.outcome, ending.reason, ending.fault) == (error.outcome, str(error), error.fault)
+
+
 def test_the_controller_is_asked_ever_less_often():
     moments = list(
         accumulate(range(200), lambda elapsed, question: elapsed + pause_before(question, elapsed), initial=0)
@@ -91,7 +101,9 @@ def test_the_controller_is_asked_ever_less_often():
 
 def test_a_job_that_shows_no_sign_of_life_is_given_up_even_with_no_controller():
     def after(silent):
-        return reason_to_give_up(1, Start(1, 0), JobStatus(Phase.UNKNOWN), Waits(1e6, 60, silent, heartbeat=60))
+        return reason_to_give_up(
+            1, AttemptState(1, 0), JobStatus(Phase.UNKNOWN), Waits(1e6, 60, silent, RunOptions({}).stall_limit)
+        )
 
     assert after(899) is None
     assert (after(901).outcome, after(901).retry) == (Outcome.INFRASTRUCTURE, False)

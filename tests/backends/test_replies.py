@@ -8,7 +8,7 @@ from slurm_launch.backends.sbatch import exceeds_partition, sbatch_options
 from slurm_launch.backends.slurm_commands import parse_status, refuse_old_slurm
 from slurm_launch.client.endings import Waits, reason_to_give_up
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import RunOptions
+from slurm_launch.core.run_options import NodeRange, RunOptions
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
 
@@ -44,9 +44,9 @@ def test_only_a_limit_that_never_lifts_is_refused(reason, partitions, refused):
 
 def test_a_partitions_own_limits():
     for limits in ("1:00 1-infinite", "infinite 1", "1-00:00:00 4-8\n"):
-        assert exceeds_partition(limits, 300, "2-3")
+        assert exceeds_partition(limits, 300, NodeRange(2, 3))
     for limits in ("5:00 1-infinite", "CLUSTER: b\ninfinite 3", ""):
-        assert not exceeds_partition(limits, 300, "2-3")
+        assert not exceeds_partition(limits, 300, NodeRange(2, 3))
 
 
 def test_a_revoked_job_has_not_ended():

@@ -8,7 +8,7 @@ import pytest
 
 from slurm_launch.cli import main
 from slurm_launch.cli.runs import run_named
-from slurm_launch.client.earlier import DOCTORS_COMMAND, current_commit
+from slurm_launch.client.earlier import current_commit
 from slurm_launch.client.junit_paths import find_junit_paths, remove_old_junit
 from slurm_launch.core.codec import encode
 from slurm_launch.core.outcome import UsageError
@@ -23,10 +23,10 @@ def project(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
 
 
-def earlier_run(tmp_path, name, age, durations="{}", command=("pytest",)):
+def earlier_run(tmp_path, name, age, durations="{}", command=("pytest",), internal=False):
     run = tmp_path / ".slurm-launch" / name
     run.mkdir(parents=True)
-    (run / "run.json").write_bytes(encode(RunInfo(1, name, command, "/", "local", "pytest", 1)))
+    (run / "run.json").write_bytes(encode(RunInfo(1, name, command, "/", "local", "pytest", 1, internal=internal)))
     os.utime(run / "run.json", (1000 - age, 1000 - age))
     (run / "durations.json").write_text(durations)
 
@@ -71,12 +71,13 @@ def test_durations_are_remembered_for_several_worlds_and_the_latest_wins(tmp_pat
     assert not request_of("pytest").spec.selection.remembered
 
 
-def test_the_latest_run_is_the_default_and_is_never_doctors(tmp_path):
+def test_the_latest_run_is_the_default_and_is_never_a_job_of_doctor_or_clean(tmp_path):
     with pytest.raises(UsageError, match="there is no run under"):
         run_named("status", ())
     earlier_run(tmp_path, "z-old", 3)
     earlier_run(tmp_path, "a-new", 2)
-    earlier_run(tmp_path, "doctor", 1, command=DOCTORS_COMMAND)
+    earlier_run(tmp_path, "doctor", 1, command=("slurm-launch", "_probe"))
+    earlier_run(tmp_path, "clean", 0, internal=True)
     (tmp_path / ".slurm-launch/exec").mkdir()
     assert run_named("status", ()).path.name == "a-new"
 

@@ -41,7 +41,7 @@ def test_flags_beat_the_profile_which_beats_the_file(tmp_path, form):
     }
     request = request_of("pytest", profile="night", account="flag", local=False, env=["A=flag"], **source[form])
     options = request.spec.options
-    assert (options.nodes, options.partition, options.account, options.local) == ("2", "profile", "flag", False)
+    assert (options.nodes, options.partition, options.account, options.local) == ((2, 2), "profile", "flag", False)
     assert dict(request.spec.judged.options.env) == {"A": "flag", "B": "2"}
     assert request.info.limits == {"test-timeout": "2h"}
     assert "--env=A" in request.info.rerun and "base64" not in " ".join(request.info.rerun)
@@ -71,7 +71,7 @@ def test_the_allocation_follows_from_the_roles(tmp_path):
     spec = request_of("pytest", config="c").spec
     options = spec.options
     assert (options.nodes, options.ntasks_per_node, options.cpus_per_task, options.gpus_per_node) == (
-        "3",
+        (3, 3),
         5,
         8,
         "h100:4",
@@ -123,3 +123,11 @@ def test_a_run_directory_that_holds_anything_is_left_alone(tmp_path, capsys):
 def test_with_no_slurm_local_is_never_chosen_silently(local):
     local.env["PATH"] = str(local.bin)
     assert "sbatch is not on PATH" in local.tool("run", "--", "true", expect=4).output
+
+
+def test_a_profile_adds_to_a_roles_variables(tmp_path):
+    (tmp_path / "ci.toml").write_text(
+        '[roles.tests]\ncommand = "pytest"\nenv = { A = 1, B = 1 }\n[profiles.night.roles.tests]\nenv = ["B=2", "C=2"]'
+    )
+    request = request_of(config="ci.toml", profile="night")
+    assert dict(request.spec.judged.options.env) == {"A": "1", "B": "2", "C": "2"}

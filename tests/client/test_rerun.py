@@ -48,3 +48,14 @@ def test_a_journal_that_is_cut_short_never_replaces_good_results(local):
     for command in ("report", "attach"):
         assert "cut short" in local.tool(command, expect=12).output
         assert [(run.dir / name).read_bytes() for name in ("result.json", "junit.xml")] == good
+
+
+def test_a_shard_that_is_run_again_whole_is_cut_by_the_same_durations(local):
+    local.plain_tests("def test_a(): pass\ndef test_b(): pass\ndef test_c(): pass")
+    local.write(
+        "durations.json", json.dumps({"test_it.py::test_a": 1, "test_it.py::test_b": 9, "test_it.py::test_c": 1})
+    )
+    shard = ("--splits=2", "--group=2", "--durations-path=durations.json", "--mpi=none")
+    local.run(*shard, "--install=false", "--install-attempts=1", "--", "pytest", shape=(), expect=10)
+    local.tool("rerun", "--install=true", "--run-dir=again")
+    assert list(junit_cases(local.dir / "again/junit.xml")) == ["test_a", "test_c"]

@@ -126,7 +126,7 @@ def test_a_hang_shows_every_stack_with_the_odd_one_first(site):
         text = run.failure(f"test_hangs[{name}]")
         assert f"the odd one out is rank 2 on {site.nodes[1]}" in text
         assert text.index(f"in {frame}") < text.index("--- ranks 0-1,3")
-        assert "timed out after 1.5s" in text and "--test-timeout" in text
+        assert "timed out after 1.5s" in text and "Raise the limit with --test-timeout" in text
 
 
 def test_the_rerun_command_runs_just_that_test(site):

@@ -71,6 +71,7 @@ def test_the_step_attaches_after_an_agent_restart_and_logs_no_credential(slurm, 
     (slurm.dir / "go").touch()
     record, cases = outcome(slurm, build)
     assert record["result"] == "SUCCESS" and len(cases) == 3 and build.output.count("submitted job") == 1
+    assert any(path.endswith("result.json") for path in record["archived"])
     assert not [path for path in record["archived"] if b"secret-of" in Path(path).read_bytes()]
     assert "secret-of" not in build.output
 

@@ -87,7 +87,13 @@ def test_one_bad_exit_is_named_and_its_peers_do_not_hang(site):
 
 def test_a_rank_that_ends_early_does_not_get_the_others_killed(slurm):
     # The test cluster has WaitTime=2.
-    assert "late" in slurm.run("--", "sh", "-c", "[ $SLURM_LAUNCH_RANK = 0 ] || { sleep 4; echo late; }").output
+    output = slurm.run("--", "sh", "-c", "[ $SLURM_LAUNCH_RANK = 0 ] || { sleep 4; echo late; }").output
+    assert output.count("] late\n") == 3
+
+
+def test_a_role_may_have_the_name_of_an_internal_step(slurm):
+    slurm.write("ci.toml", '[roles.agents]\ncommand = "true"\nsrun-arg = ["--gres=absent:1"]')
+    assert "could not start" in slurm.run("--config=ci.toml", shape=(), expect=4).result["cause"]
 
 
 def test_a_failed_install_is_exit_10_and_is_not_retried(site):

@@ -35,6 +35,14 @@ def test_a_dropped_connection_costs_no_second_job(agent, sshd):
     assert len(run.result["attempts"]) == run.output.count("submitted job") == 1
 
 
+def test_attach_replaces_the_result_of_a_client_that_gave_up_and_brings_back_shared_tmp_path(agent):
+    agent.mpi_tests("def test_fails(shared_tmp_path): (shared_tmp_path / 'clue').touch(); assert False")
+    run = agent.start(*SSH, "--detach", "--", "pytest").wait(0)
+    (run.dir / "result.json").write_text('{"exit_code": 12}')  # As after an outage that outlasts the client.
+    agent.tool("attach", run.dir, expect=1)
+    assert run.result["exit_code"] == 1 and list(run.dir.glob("tmp/*/clue"))
+
+
 def test_a_cancel_is_passed_on(agent):
     agent.mpi_tests(WAITS)
     run = agent.start(*SSH, "--env=GO=never", "--", "pytest")

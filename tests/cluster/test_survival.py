@@ -142,6 +142,7 @@ def test_scancel_is_a_cancel_and_is_not_retried(slurm):
     slurm.become_user()
     before = installs_left(slurm)
     run = start_and_wait(slurm, "--install=true")
+    assert installs_left(slurm) != before
     slurm.cluster.check("head", "scancel", job_of(run))
     assert run.wait(2).counts == {"passed": 1, "not_run": 2}
     assert len(run.result["attempts"]) == 1
@@ -165,10 +166,16 @@ def test_attach_picks_up_after_the_client_is_killed_retries_included(slurm):
 def test_the_client_reports_from_the_journal_when_the_supervisor_is_killed(slurm):
     before = installs_left(slurm)
     run = start_and_wait(slurm, "--retries=0", "--install=true")
+    assert installs_left(slurm) != before
     os.kill(supervisor_of(slurm), signal.SIGKILL)
     assert run.wait(12).counts == {"passed": 1, "not_run": 2}
     assert "supervisor ended without a verdict" in run.failure("infrastructure")
     until(lambda: installs_left(slurm) == before, 10)
+
+
+def test_status_never_gives_a_process_id_as_the_job(local):
+    run = start_and_wait(local)
+    assert json.loads(local.tool("status", "--json", run.dir).output)["job_id"] == "local"
 
 
 def test_local_ranks_exit_when_they_lose_their_supervisor(local):

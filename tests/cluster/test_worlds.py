@@ -16,7 +16,7 @@ def note(request, tmp_path):
     env = os.environ
     row = dict(test=request.node.name, rank=rank, node=env["SLURM_LAUNCH_NODE"], start=start, end=time.time(),
                gpus=env.get("CUDA_VISIBLE_DEVICES", ""), port=env.get("MASTER_PORT"), tmp=str(tmp_path.parent),
-               cpus=sorted(os.sched_getaffinity(0)))
+               cpus=sorted(os.sched_getaffinity(0)), size=env["SLURM_LAUNCH_WORLD_SIZE"])
     pathlib.Path(f"note-{os.urandom(6).hex()}").write_text(json.dumps(row))
 """
 # It passes only once so many tests have run at the same time.
@@ -85,7 +85,7 @@ def test_a_lock_keeps_tests_apart_and_maxfail_stops_all_worlds(local):
         """
     )
     assert local.run(*AUTO, "--mpi=none", "--", "pytest", "-k", "locked").counts == {"passed": 6}
-    assert max(len({row["test"] for row in rows}) for rows in moments(local)) == 1
+    assert max(len({(row["test"], row["size"]) for row in rows}) for rows in moments(local)) == 1
     counts = local.run(*AUTO, "--mpi=none", "--", "pytest", "-k", "fails", "--maxfail=2", expect=1).counts
     assert 2 <= counts["failed"] <= 5 and counts["not_run"] == 40 - counts["failed"]
 

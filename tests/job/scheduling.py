@@ -3,7 +3,7 @@
 import heapq
 import itertools
 
-from slurm_launch.job.suite.scheduler import NoTest, Pace, Scheduler
+from slurm_launch.job.suite.scheduler import LaunchRateLimiter, NoTest, Scheduler
 from slurm_launch.job.suite.selection import Case
 
 
@@ -16,11 +16,11 @@ class Play:
     """`seconds` has each test's true duration. A test in `failing` ends its world, and runs once more."""
 
     def __init__(self, hosts, limit, cases, seconds, start=1.0, failing=()):
-        self.scheduler, self.pace = Scheduler(hosts, limit), Pace()
+        self.scheduler, self.pace = Scheduler(hosts, limit), LaunchRateLimiter()
         self.cases, self.seconds, self.start, self.failing = cases, seconds, start, set(failing)
         self.now, self.agenda, self.order = 0.0, [], itertools.count()
         self.sleepers, self.worlds, self.runs = [], [], []  # Each run is a case, its seat and its start.
-        self.launch(self.scheduler.open(len(hosts), 1, 0.0))
+        self.launch(self.scheduler.initial_worlds(len(hosts), 1, 0.0))
         while self.agenda:
             self.now, _, action, arguments = heapq.heappop(self.agenda)
             action(*arguments)
@@ -29,49 +29,49 @@ class Play:
     def later(self, seconds, action, *arguments):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, arguments))
 
-    def launch(self, seats):
-        for seat in seats:
-            self.worlds.append(seat)
-            self.later(self.pace.wait_before_launch(self.now) + self.start, self.collected, seat)
+    def launch(self, worlds):
+        for world in worlds:
+            self.worlds.append(world)
+            self.later(self.pace.wait_before_launch(self.now) + self.start, self.collected, world)
 
-    def collected(self, seat):
-        if seat is self.worlds[0]:
+    def collected(self, world):
+        if world is self.worlds[0]:
             self.scheduler.add(0, self.cases)
-        self.scheduler.collected(seat, 0, self.now)
-        self.ask(seat)
+        self.scheduler.collected(world, 0, self.now)
+        self.ask(world)
 
-    def ask(self, seat):
-        answer = self.scheduler.next_test(seat)
+    def ask(self, world):
+        answer = self.scheduler.next_test(world)
         if answer is NoTest.WAIT:
-            self.sleepers.append(seat)
+            self.sleepers.append(world)
         elif answer is NoTest.FINISH:
-            self.scheduler.session_ended(seat)
-            self.later(self.start / 10, self.ended, seat)
+            self.scheduler.session_ended(world)
+            self.later(self.start / 10, self.release_slots, world)
         else:
-            self.scheduler.likely_next(seat)
-            self.runs.append((answer, seat, self.now))
-            self.later(self.seconds[answer.id], self.done, seat, answer)
+            self.scheduler.likely_next(world)
+            self.runs.append((answer, world, self.now))
+            self.later(self.seconds[answer.id], self.done, world, answer)
 
-    def done(self, seat, test):
-        self.scheduler.test_ended(seat, test, self.seconds[test.id])
+    def done(self, world, test):
+        self.scheduler.test_ended(world, test, self.seconds[test.id])
         if test.id in self.failing:
             self.failing.remove(test.id)
             self.scheduler.put_back(test, fresh=True)
-            self.scheduler.leave(seat)
-            self.later(self.start / 10, self.ended, seat)
+            self.scheduler.stop_assigning(world)
+            self.later(self.start / 10, self.release_slots, world)
         else:
-            self.ask(seat)
+            self.ask(world)
         if test.lock:
             self.wake()
 
-    def ended(self, seat):
-        self.scheduler.ended(seat)
+    def release_slots(self, world):
+        self.scheduler.release_slots(world)
         self.wake()
 
     def wake(self):
         sleepers, self.sleepers = self.sleepers, []
-        for seat in sleepers:
-            self.ask(seat)
+        for world in sleepers:
+            self.ask(world)
 
     @property
     def utilisation(self):

@@ -12,10 +12,10 @@ from slurm_launch.backends.local import LocalAllocation
 from slurm_launch.core import protocol as p
 from slurm_launch.core.outcome import LaunchError, Outcome, Status
 from slurm_launch.job import tasks
-from slurm_launch.job.attempt import Attempt, Halt
+from slurm_launch.job.attempt import Attempt, EndAttempt
 from slurm_launch.job.cluster.watcher import ClusterWatcher
 from slurm_launch.job.services.services import Services
-from slurm_launch.job.steps.starter import Starter
+from slurm_launch.job.steps.manager import StepManager
 from slurm_launch.job.steps.step import Purpose
 from slurm_launch.job.terminal.debugger import Debugger
 from slurm_launch.job.worlds.pool import Pool
@@ -63,6 +63,7 @@ class Suite:
     options: dict = field(default_factory=dict)
     maxfail: int = 0
     seed: int = 0
+    disk_trouble: str = ""  # What every node agent says in a roll call.
 
 
 class Link:
@@ -70,7 +71,8 @@ class Link:
 
     disturbed_at = -1.0
 
-    def __init__(self):
+    def __init__(self, disk_trouble):
+        self.disk_trouble = disk_trouble
         self.orders = []
         self.arrived = asyncio.Event()
         self.task = None
@@ -78,12 +80,12 @@ class Link:
     def send(self, line):
         match order := p.parse(line):
             case p.RollCall(number):
-                self.listener(p.Present(number))
-            case p.Dump():
-                self.listener(p.Dumped(p.Snapshot()))
+                self.listener(p.RollCallAnswer(number, self.disk_trouble))
+            case p.DumpStack():
+                self.listener(p.StackDump(p.Snapshot()))
             case p.End():
                 self.drop()
-                self.listener(p.Lost())
+                self.listener(p.ConnectionLost())
             case _:
                 self.orders.append(order)
                 self.arrived.set()
@@ -96,7 +98,9 @@ class Link:
         while not self.orders:
             self.arrived.clear()
             await self.arrived.wait()
-        return self.orders.pop(next((n for n, order in enumerate(self.orders) if isinstance(order, p.Finish)), 0))
+        return self.orders.pop(
+            next((n for n, order in enumerate(self.orders) if isinstance(order, p.FinishSession)), 0)
+        )
 
 
 class Ranks:
@@ -104,18 +108,21 @@ class Ranks:
 
     def __init__(self, suite, attempt):
         self.suite, self.attempt, self.chance = suite, attempt, random.Random(suite.seed)
-        self.places = SimpleNamespace(hosts_of=lambda role: None)
+        self.placement = SimpleNamespace(hosts_of=lambda role: None)
         self.node_root = ""
+        self.agents = {}
         self.lives = {}  # For each world: when it was launched, and when its last rank exited.
         self.runs = []  # For each rank's try: its test, slot, start and end.
 
     def launch(self, step):
         hosts = step.request.hosts or self.attempt.allocation.layout(None)
         for rank, node in enumerate(hosts):
-            link = Link()
-            step.welcome(link, p.Hello("token", step.name, node, rank, len(hosts)))
+            link = Link(self.suite.disk_trouble)
+            step.add_rank(link, p.Hello("token", step.name, node, rank, len(hosts)))
             link.listener(p.Released())
-            if step.request.purpose is Purpose.PYTEST:
+            if step.request.purpose is Purpose.AGENTS:
+                self.agents[node] = link
+            else:
                 self.lives[step.name] = [self.attempt.clock.now(), None]
                 link.task = asyncio.create_task(self.pytest(step, rank, link))
 
@@ -123,15 +130,20 @@ class Ranks:
         suite, say, end = self.suite, link.listener, self.suite.ends.get(rank)
         if end == "silent":
             return say(p.Exited(0))
-        say(p.Opened())
-        if step.request.held:
+        say(p.SessionStarted())
+        if step.request.prestarted:
             await link.receive()
         await asyncio.sleep(9999 if end == "hang-at-start" else START)
         items = [p.Item(f"t{test}", ranks=suite.sizes.get(test, 0)) for test in range(suite.tests)]
         items += [p.Item(f"only{rank}")] * (end == "other-tests")
+        cut_off = end == "collection-cut-off" and step.request.first
+        if cut_off:
+            self.agents[step.hosts[rank]].disturbed_at = self.attempt.clock.now()
+        if cut_off or end == "collection-error":
+            say(p.CollectionError("test_it.py", "OSError"))
         say(p.Collected(str([item.id for item in items]), len(step.hosts), p.Settings(maxfail=suite.maxfail)))
         status, earlier = 0, []
-        while not isinstance(order := await link.receive(), p.Finish):
+        while not isinstance(order := await link.receive(), p.FinishSession):
             if isinstance(order, p.ListItems):
                 say(p.Items(tuple(items), True))
             elif (result := await self.test(step, rank, order, say, earlier)) is None:
@@ -139,9 +151,11 @@ class Ranks:
             else:
                 status |= result.red
                 earlier.append(order.position)
-        say(p.TornDown())
+        if end == "teardown-error":
+            say(p.TeardownFinished("OSError"))
+        say(p.FixturesTornDown())
         if end != "no-finish":
-            say(p.Finished(3 if end == "bad-session" else status))
+            say(p.SessionFinished(3 if end == "bad-session" else status))
         await asyncio.sleep(9999 if end == "hang-at-exit" else END)
         self.lives[step.name][1] = self.attempt.clock.now()
         say(p.Exited(-6 if end == "bad-exit" else status))
@@ -153,18 +167,23 @@ class Ranks:
         if deed == "victim":  # Of a message that the test before it has left.
             deed = "fail" if position - 1 in earlier else "pass"
         elif deed == "flaky":
-            deed = "crash" if order.try_number == 1 else "pass"
+            deed = "crash" if order.execution_count == 1 else "pass"
         result = {"pass": Status.PASSED, "skip": Status.SKIPPED}.get(deed, Status.FAILED)
         if deed in ("fail", "fail-and-hang", "skip"):
-            say(p.Trouble(position, result, message=deed, raised=result.red))
-        last = {"crash": p.Exited(-11), "exit-0": p.Exited(0), "lost": p.Lost(), "restart-pytest": p.Opened()}
+            say(p.PhaseReport(position, result, message=deed, raised=result.red))
+        last = {
+            "crash": p.Exited(-11),
+            "exit-0": p.Exited(0),
+            "lost": p.ConnectionLost(),
+            "restart-pytest": p.SessionStarted(),
+        }
         if deed in last:
             say(last[deed])
         if deed in last or "hang" in deed:
             return None
         slots = step.request.slots or range(self.suite.ranks)
         self.runs.append((position, slots[rank], began, self.attempt.clock.now()))
-        say(p.Done(position, result))
+        say(p.TryFinished(position, result))
         return result
 
 
@@ -183,15 +202,16 @@ def simulate(suite):
         attempt = new_attempt(
             directory, {"nodes": str(suite.ranks), "test-timeout": "3", "failure-grace": "1", **suite.options}
         )
-        watcher, ranks = ClusterWatcher(attempt), Ranks(suite, attempt)
-        starter = Starter(attempt, ranks, watcher, 1024)
-        pool = Pool(attempt, starter, watcher, Services(attempt, starter, watcher), Debugger(attempt))
-        await starter.start_agents()
+        live = {}
+        watcher, ranks = ClusterWatcher(attempt, live), Ranks(suite, attempt)
+        steps = StepManager(attempt, live, ranks, watcher, 1024)
+        pool = Pool(attempt, steps, watcher, Services(attempt, steps, watcher), Debugger(attempt))
+        await steps.start_agents()
         try:
             await pool.run()
             attempt.record(Concluded(Outcome.PASSED, ""))
-        except Halt as halt:
-            attempt.record(halt.conclusion)
+        except EndAttempt as ending:
+            attempt.record(ending.conclusion)
         except LaunchError as error:
             attempt.record(Concluded(error.outcome, str(error)))
         return decide(attempt.ledger), ranks

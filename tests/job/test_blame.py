@@ -7,10 +7,10 @@ from slurm_launch.backends.job_record import parse_record
 from slurm_launch.backends.srun import gpu_arguments
 from slurm_launch.core.names import from_spans
 from slurm_launch.core.outcome import Outcome, UsageError
-from slurm_launch.core.protocol import Snapshot
+from slurm_launch.core.protocol import NodeCheckFailed, Snapshot
 from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.core.step import Share
-from slurm_launch.job.diagnosis.blame import MAX_EXCUSES, ClusterState, FailedTry, blame
+from slurm_launch.job.diagnosis.blame import MAX_CLUSTER_RETRIES, ClusterState, FailedTry, blame
 from slurm_launch.job.diagnosis.diagnosis import Diagnosis, Evidence
 from slurm_launch.job.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.node.shares import narrow_gpus, part_of
@@ -29,14 +29,19 @@ SUSPECT = FailedTry(suspect="an earlier test raised an exception")
         ({"dead": ("n2",)}, Outcome.INFRASTRUCTURE, True, ("n2",)),
         ({"dead": ("n2",), "slurm": JobStatus(Phase.UNKNOWN)}, Outcome.INFRASTRUCTURE, True, ()),
         ({"dead": ("n1", "n2", "n3")}, Outcome.INFRASTRUCTURE, True, ()),
-        ({"unfit": {"n1": "exited with status 1\nno link"}}, Outcome.INFRASTRUCTURE, True, ("n1",)),
+        (
+            {"failed_checks": {"n1": NodeCheckFailed("exited with status 1", "no link")}},
+            Outcome.INFRASTRUCTURE,
+            True,
+            ("n1",),
+        ),
         ({"disks": {"n3": "full"}}, Outcome.INFRASTRUCTURE, True, ("n3",)),
         ({"shared_disk": "full"}, Outcome.INFRASTRUCTURE, False, ()),
     ],
 )
 def test_the_cluster_comes_before_an_earlier_test(fault, outcome, retry, dead):
-    ruling = blame(WELL._replace(**fault), SUSPECT)
-    assert (ruling.blame, ruling.ending.outcome, ruling.ending.retry, ruling.ending.dead_nodes) == (
+    decision = blame(WELL._replace(**fault), SUSPECT)
+    assert (decision.blame, decision.ending.outcome, decision.ending.retry, decision.ending.dead_nodes) == (
         Blame.CLUSTER,
         outcome,
         retry,
@@ -46,17 +51,21 @@ def test_the_cluster_comes_before_an_earlier_test(fault, outcome, retry, dead):
 
 def test_an_earlier_test_comes_before_this_one_unless_no_message_can_be_the_cause():
     assert blame(WELL, SUSPECT).blame is Blame.EARLIER_TEST
-    assert blame(WELL, SUSPECT._replace(self_contained=True)).blame is blame(WELL, FailedTry()).blame is Blame.TEST
+    assert blame(WELL, SUSPECT._replace(independent=True)).blame is blame(WELL, FailedTry()).blame is Blame.TEST
 
 
 def test_a_kill_that_comes_in_every_try_is_the_tests_own():
-    rulings = [blame(WELL, FailedTry("srun was killed", excuses=count)) for count in range(MAX_EXCUSES + 1)]
-    assert [ruling.blame for ruling in rulings] == [Blame.CLUSTER] * MAX_EXCUSES + [Blame.TEST]
-    assert not any(ruling.ending for ruling in rulings)
+    decisions = [
+        blame(WELL, FailedTry("srun was killed", cluster_retries=count)) for count in range(MAX_CLUSTER_RETRIES + 1)
+    ]
+    assert [decision.blame for decision in decisions] == [Blame.CLUSTER] * MAX_CLUSTER_RETRIES + [Blame.TEST]
+    assert not any(decision.ending for decision in decisions)
 
 
 def test_a_node_that_is_cut_off_in_every_try_ends_the_attempt_and_blames_no_test():
-    first, last = (blame(WELL._replace(disturbed=("n2",)), FailedTry(excuses=count)) for count in (0, MAX_EXCUSES))
+    first, last = (
+        blame(WELL._replace(disturbed=("n2",)), FailedTry(cluster_retries=count)) for count in (0, MAX_CLUSTER_RETRIES)
+    )
     assert (first.blame, first.ending, last.blame, last.ending.retry) == (Blame.CLUSTER, None, Blame.CLUSTER, True)
 
 

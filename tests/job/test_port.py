@@ -15,8 +15,8 @@ def hello(token):
 
 
 class Harness:
-    def __init__(self, patience):
-        self.port = Port("127.0.0.1", "right", patience, 8, Clock())
+    def __init__(self, heartbeat_timeout):
+        self.port = Port("127.0.0.1", "right", heartbeat_timeout, 8, Clock(), print)
         self.heard = []
         self.serving = asyncio.create_task(self.port.serve(self.admit, self.admit))
 
@@ -40,9 +40,9 @@ class Harness:
             await asyncio.sleep(0.01)
 
 
-def with_port(scenario, patience=60):
+def with_port(scenario, heartbeat_timeout=60):
     async def main():
-        port = Harness(patience)
+        port = Harness(heartbeat_timeout)
         await asyncio.wait_for(scenario(port), 20)
         return list(port.heard)
 
@@ -56,7 +56,7 @@ def with_port(scenario, patience=60):
         hello("r\u00efght"),
         hello("\ud800"),
         protocol.Visit("wrong", True).line(),
-        b'{"type":"Finished","status":0}\n',
+        b'{"type":"SessionFinished","status":0}\n',
         b'{"type":"Hello","token":"right"}\n',
         b"GET / HTTP/1.1\r\n\r\n",
         b"[" * 5000 + b"\n",
@@ -83,11 +83,13 @@ def test_a_crowd_of_silent_strangers_does_not_keep_a_rank_out():
 
 
 @pytest.mark.parametrize(
-    ("data", "patience"), [(b"x" * 2 * protocol.MAX_MESSAGE, 60), (b"", 0.2)], ids=["endless message", "silence"]
+    ("data", "heartbeat_timeout"),
+    [(b"x" * 2 * protocol.MAX_MESSAGE, 60), (b"", 0.2)],
+    ids=["endless message", "silence"],
 )
-def test_even_a_rank_is_lost_after(data, patience):
+def test_even_a_rank_is_lost_after(data, heartbeat_timeout):
     async def scenario(port):
         await (await port.call(hello("right") + data))
-        await port.hears(protocol.Lost)
+        await port.hears(protocol.ConnectionLost)
 
-    assert with_port(scenario, patience) == [protocol.Hello, protocol.Lost]
+    assert with_port(scenario, heartbeat_timeout) == [protocol.Hello, protocol.ConnectionLost]

@@ -35,18 +35,18 @@ def test_it_always_ends_runs_each_test_once_and_never_overbooks(drawn):
     play, limit, failing = drawn
     assert not play.sleepers and not play.scheduler.waiting
     assert Counter(test.id for test, _, _ in play.runs) == Counter([*play.seconds, *failing])
-    for (test, seat, start), (other, other_seat, other_start) in combinations(play.runs, 2):
+    for (test, world, start), (other, other_world, other_start) in combinations(play.runs, 2):
         if other_start < start + play.seconds[test.id] - 1e-9:
-            assert not set(seat.slots) & set(other_seat.slots)
+            assert not set(world.slots) & set(other_world.slots)
             assert not test.lock or test.lock != other.lock
     for _, _, moment in play.runs:
         busy = [test for test, _, start in play.runs if start <= moment < start + play.seconds[test.id] - 1e-9]
         assert len(busy) <= (limit or len(play.scheduler.hosts))
     seen = set()
-    for position, (test, seat, _) in enumerate(play.runs):
-        assert len(seat.slots) == test.ranks
+    for position, (test, world, _) in enumerate(play.runs):
+        assert len(world.slots) == test.ranks
         if test.isolate or test.id in seen:  # Each needs a fresh world.
-            assert seat not in [earlier for _, earlier, _ in play.runs[:position]]
+            assert world not in [earlier for _, earlier, _ in play.runs[:position]]
         seen.add(test.id)
 
 
@@ -55,9 +55,9 @@ def test_a_large_test_is_never_starved_by_small_ones(drawn):
     """The largest tests get their slots before any other test that needs one of those."""
     runs = drawn[0].runs
     largest = max((test.ranks for test, _, _ in runs), default=0)
-    for position, (test, seat, _) in enumerate(runs):
+    for position, (test, world, _) in enumerate(runs):
         if test.ranks == largest:
-            assert not [other for other, other_seat, _ in runs[:position] if set(seat.slots) & set(other_seat.slots)]
+            assert not [other for other, other_world, _ in runs[:position] if set(world.slots) & set(other_world.slots)]
             break
 
 
@@ -71,8 +71,8 @@ def test_one_world_keeps_pytests_order_whatever_the_durations():
 
 
 def test_a_world_is_spread_over_the_nodes_that_have_room():
-    assert Scheduler("aabb", 1).open(2, 1, 0)[0].slots == (0, 2)
-    assert Scheduler("aaaaab", 1).open(5, 1, 0)[0].slots == (0, 1, 2, 3, 5)
+    assert Scheduler("aabb", 1).initial_worlds(2, 1, 0)[0].slots == (0, 2)
+    assert Scheduler("aaaaab", 1).initial_worlds(5, 1, 0)[0].slots == (0, 1, 2, 3, 5)
 
 
 def test_a_long_test_goes_first_when_its_duration_is_known():
@@ -83,8 +83,8 @@ def test_a_long_test_goes_first_when_its_duration_is_known():
 def test_a_modules_tests_stay_in_one_world_where_that_costs_no_time():
     cases = [case(number, 1, module) for module in "mnop" for number in range(10)]
     worlds = {}
-    for test, seat, _ in play_of("ab", 0, cases).runs:
-        worlds.setdefault(seat, []).append(test.id[0])
+    for test, world, _ in play_of("ab", 0, cases).runs:
+        worlds.setdefault(world, []).append(test.id[0])
     assert sum(one != other for modules in worlds.values() for one, other in pairwise(modules)) == 2
 
 

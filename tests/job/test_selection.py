@@ -135,3 +135,9 @@ def test_a_listed_test_in_a_module_that_skips_itself_is_reported_as_skipped(loca
     local.plain_tests("pytest.importorskip('absent')\ndef test_gpu(): pass", "test_gpu.py")
     local.write("list", "test_it.py\ntest_gpu.py::test_gpu")
     assert local.run("--test-list=list", "--", "pytest", shape=()).counts == {"passed": 1, "skipped": 1}
+
+
+def test_shard_selects_with_the_pytest_addopts_that_a_run_would_have(local):
+    local.plain_tests("def test_a(): pass\ndef test_b(): pass")
+    listed = local.tool("shard", "--env=PYTEST_ADDOPTS=-k test_b", "--", "pytest").output
+    assert listed.split() == ["test_it.py::test_b"]

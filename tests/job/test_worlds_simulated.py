@@ -12,7 +12,7 @@ from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.job.cluster.clock import Clock
 from slurm_launch.job.recorder import MAX_DEBUG_LOG
 from slurm_launch.job.suite.scheduler import STEPS_A_SECOND
-from slurm_launch.job.tasks import Changes
+from slurm_launch.job.tasks import Notifier
 from slurm_launch.rundir.events import Blame, Concluded, Judged, Problem, Running
 from slurm_launch.rundir.journal import JournalReader
 from tests.job.simulation import END, START, Link, Suite, new_attempt, on_fake_clock, simulate
@@ -58,7 +58,8 @@ def test_exactly_the_faulty_tests_fail_and_no_slot_runs_two_tests_at_once(suite)
         assert slot != other_slot or end <= other_start or other_end <= start
     if not suite.options["no-lockstep"]:
         ran = Counter(test for test, *_ in ranks.runs if f"t{test}" not in faulty_tests(suite))
-        assert all(count == suite.sizes.get(test, suite.ranks) for test, count in ran.items())
+        sound = [test for test in range(suite.tests) if f"t{test}" not in faulty_tests(suite)]
+        assert ran == {test: suite.sizes.get(test, suite.ranks) for test in sound}
 
 
 def test_the_next_step_starts_while_the_last_one_is_still_ending():
@@ -97,6 +98,19 @@ def test_a_failure_in_a_suspect_world_is_confirmed_in_a_fresh_one(before):
     assert [retried.blame for retried in verdict.ledgers[0].retried["t1"]] == [Blame.EARLIER_TEST]
 
 
+@pytest.mark.parametrize("end", ["collection-error", "teardown-error"])
+def test_an_error_outside_the_tests_is_blamed_like_a_failed_test(end):
+    sound, _ = simulate(Suite(2, 2, ends={1: end}))
+    full, _ = simulate(Suite(2, 2, ends={1: end}, disk_trouble="the disk of /tmp is full"))
+    assert (sound.outcome, full.outcome) == (Outcome.FAILED, Outcome.INFRASTRUCTURE)
+    assert full.ledgers[0].last.conclusion.retry and not full.ledgers[0].problems and not full.failures
+
+
+def test_a_collection_that_fails_while_a_node_is_cut_off_is_made_again():
+    verdict, ranks = simulate(Suite(2, 2, ends={1: "collection-cut-off"}))
+    assert (verdict.outcome, verdict.counts["passed"], len(ranks.lives)) == (Outcome.PASSED, 2, 2)
+
+
 def test_only_the_test_that_failed_runs_again_and_only_as_often_as_allowed():
     verdict, ranks = simulate(Suite(2, 3, {(1, 0): "flaky", (0, 1): "fail"}, options={"reruns": "2"}))
     assert (verdict.counts["passed"], verdict.counts["flaky"], verdict.counts["failed"]) == (2, 1, 1)
@@ -110,7 +124,7 @@ def test_the_clock_counts_neither_a_suspension_nor_a_stop():
         loop.fake_time += 500
         with clock.stopped():
             await asyncio.sleep(100)
-        assert not await clock.until(lambda: False, Changes(), 3)
+        assert not await clock.until(lambda: False, Notifier(), 3)
         return clock.now()
 
     assert on_fake_clock(main) == pytest.approx(5, abs=0.3)
@@ -147,7 +161,7 @@ def test_the_debug_log_is_bounded_and_keeps_the_latest_decisions(tmp_path):
         attempt = new_attempt(tmp_path, {})
         attempt.run.logs.mkdir()
         for number in range(30):
-            attempt.note(f"decision {number} ".ljust(MAX_DEBUG_LOG // 4))
+            attempt.debug(f"decision {number} ".ljust(MAX_DEBUG_LOG // 4))
             await attempt.recorder.flush()
 
     on_fake_clock(main)

@@ -23,9 +23,10 @@ def test_each_message_that_the_plugin_sends_is_a_record_with_those_fields():
     for call in sent:
         record, named = getattr(protocol, call.args[0].value), {keyword.arg for keyword in call.keywords}
         assert not issubclass(record, protocol.PluginOrder) and named - {None} <= set(record._fields)
-        assert None in named or record._required <= named
-    for call in calls_of("_send_trouble"):
-        assert {keyword.arg for keyword in call.keywords} <= set(protocol.Trouble._fields)
+        assert record._required <= named
+    assert calls_of("_send_report")
+    for call in calls_of("_send_report"):
+        assert {keyword.arg for keyword in call.keywords} <= set(protocol.PhaseReport._fields)
 
 
 def test_the_plugin_takes_every_order_and_reads_only_their_fields():

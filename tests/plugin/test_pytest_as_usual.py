@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import xml.etree.ElementTree as ET
@@ -98,7 +99,8 @@ def test_a_failed_subtest_on_one_rank_fails_the_test(local):
     )
     run = local.run("--", "pytest", expect=1, **PAIR)
     assert run.counts == {"passed": 1, "failed": 2}
-    assert "n=1" in run.failure("test_fixture") and "size=7" in run.failure("test_method")
+    assert re.search("failed in subtest .*n=1", run.failure("test_fixture"))
+    assert re.search("failed in subtest .*size=7", run.failure("test_method"))
 
 
 def test_ranks_have_their_own_temp_and_cache_directories(site):
@@ -230,20 +232,22 @@ def test_a_terminal_gets_one_status_line_with_the_current_test(local):
     os.close(ours)
 
 
-def test_the_oldest_pytest_on_the_oldest_python(local):
-    pyenv = sorted(Path.home().glob(".pyenv/versions/3.9*/bin/python"))
-    python = pyenv[0] if pyenv else shutil.which("python3.9") or "/usr/bin/python3"
-    old = supplies.cached(
-        "pytest7",
-        lambda path: (
-            supplies.run(python, "-m", "venv", path) + supplies.run(path / "bin/pip", "install", "pytest==7.0.0")
-        ),
-    )
+def test_the_oldest_pytest_on_the_oldest_python(local, needs):
+    def make(path):
+        python = next(Path.home().glob(".pyenv/versions/3.9*/bin/python"), None) or shutil.which("python3.9")
+        if not python:
+            needs("micromamba")
+            supplies.run("micromamba", "create", "-qy", "--prefix", path / "conda", "-c", "conda-forge", "python=3.9")
+            python = path / "conda/bin/python"
+        supplies.run(python, "-m", "venv", path)
+        supplies.run(path / "bin/pip", "install", "pytest==7.0.0")
+
+    old = supplies.cached("pytest7-on-3.9", make)
     local.plain_tests(
         KINDS + "def test_one_rank(tmp_path, cache): assert rank\ndef test_dies(): os._exit(0)\ndef test_last(): pass"
     )
     run = local.run("--", old / "bin/pytest", "--assert=plain", "--junitxml=mine.xml", expect=1, **PAIR)
-    assert "pytest-7.0.0" in run.logs("*rank0.log")
+    assert re.search(r"Python 3\.9\.\d+, pytest-7\.0\.0", run.logs("*rank0.log"))
     assert run.counts == {"passed": 4, "failed": 2, "skipped": 1, "xfailed": 1, "xpassed": 1}
     assert len(junit_cases(local.dir / "mine.xml")) == 9
 

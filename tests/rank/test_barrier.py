@@ -47,7 +47,7 @@ class Store:
     def markers(self):
         return [marker for marker, at in self.world.markers.items() if self._visible(at, marker.rank)]
 
-    def claim_watch(self):
+    def claim_lead(self):
         return self._write_once("watcher", None)
 
     def propose(self, decision):
@@ -110,7 +110,7 @@ def test_release_follows_the_last_arrival_closely_after_a_short_wait_and_a_long_
     for wait, bound in ((0.3, 0.25), (10, 0.25), (3000, 2)):
         ends, world = simulate([Fate(), Fate(0.1), Fate(wait)], timeout=3600)
         assert max(at for _, at in ends) - wait < bound
-        assert set(world.said) <= {0}
+        assert set(world.said) == ({0} if wait > 5 else set())
 
 
 def test_a_rank_known_to_be_installing_is_bounded_by_the_install_instead():

@@ -10,7 +10,7 @@ import pytest
 from slurm_launch.core.clock import Deadline
 from slurm_launch.core.files import write_once
 from slurm_launch.node import source_trees
-from slurm_launch.node.source_trees import trees_built_by, turn_in
+from slurm_launch.node.source_trees import SourceTreeBusy, lock_source_trees, trees_built_by
 from slurm_launch.rank.markers import Decision, MarkerDirectory
 
 
@@ -48,7 +48,7 @@ def test_no_two_have_a_turn_at_once(tmp_path):
     inside, most = [], []
 
     def build():
-        with turn_in([str(tmp_path)], Deadline(60), lambda: None):
+        with lock_source_trees([str(tmp_path)], Deadline(60), lambda: None):
             inside.append(1)
             time.sleep(0.01)
             most.append(len(inside))
@@ -64,10 +64,10 @@ def test_no_two_have_a_turn_at_once(tmp_path):
 
 def test_a_live_holder_is_waited_for_and_a_dead_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(source_trees, "TICKET_STALE", 0.3)
-    with turn_in([str(tmp_path)], Deadline(1), lambda: None) as keep_alive:
-        with pytest.raises(TimeoutError), turn_in([str(tmp_path)], Deadline(1), keep_alive):
+    with lock_source_trees([str(tmp_path)], Deadline(1), lambda: None) as keep_alive:
+        with pytest.raises(SourceTreeBusy), lock_source_trees([str(tmp_path)], Deadline(1), keep_alive):
             pass
-        with turn_in([str(tmp_path)], Deadline(60), lambda: None):
+        with lock_source_trees([str(tmp_path)], Deadline(60), lambda: None):
             assert len(os.listdir(tmp_path / ".slurm-launch/builds")) == 1
 
 
@@ -76,7 +76,7 @@ def test_hard_links_stay_within_one_directory(tmp_path, monkeypatch):
     links, link = [], os.link
     monkeypatch.setattr(os, "link", lambda *paths: links.append(set(map(os.path.dirname, paths))) or link(*paths))
     store = MarkerDirectory(str(tmp_path))
-    assert store.claim_watch() and store.propose(Decision(0, "")) and write_once(tmp_path / "claim", b"")
+    assert store.claim_lead() and store.propose(Decision(0, "")) and write_once(tmp_path / "claim", b"")
     assert list(map(len, links)) == [1, 1, 1]
 
 

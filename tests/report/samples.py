@@ -16,6 +16,7 @@ from slurm_launch.rundir.events import (
     Retried,
     Running,
     StepBegan,
+    StepPhase,
 )
 from slurm_launch.rundir.journal import Entry
 from slurm_launch.rundir.paths import RunDir
@@ -69,13 +70,13 @@ def side_by_side(tests, slots, nodes=2, most_worlds=None, start_up=1.0, verdict=
             now, place, step = heapq.heappop(worlds)
             on = tuple(hosts[slot] for slot in place)
             if not waiting:
-                entries += [Entry(now, NodePhase(step, node, "ended")) for node in set(on) if step]
+                entries += [Entry(now, NodePhase(step, node, StepPhase.ENDED)) for node in set(on) if step]
                 continue
             if not step:
                 step = f"tests-1.{next(steps)}"
                 entries.append(Entry(now, StepBegan(step, "tests", on, place)))
                 for phase in ("installed", "released"):
-                    entries += [Entry(now + start_up / 10, NodePhase(step, node, phase)) for node in set(on)]
+                    entries += [Entry(now + start_up / 10, NodePhase(step, node, StepPhase(phase))) for node in set(on)]
                 now += start_up
             name, _, seconds = test = waiting.popleft()
             everyone = {"passed": f"0-{size - 1}"}
@@ -85,7 +86,7 @@ def side_by_side(tests, slots, nodes=2, most_worlds=None, start_up=1.0, verdict=
                 free_at[slot] = now + seconds
             if isinstance(ending, Retried):
                 waiting.append(test)
-                entries += [Entry(now + seconds, NodePhase(step, node, "ended")) for node in set(on)]
+                entries += [Entry(now + seconds, NodePhase(step, node, StepPhase.ENDED)) for node in set(on)]
                 step = ""
             heapq.heappush(worlds, (now + seconds, place, step))
     return [*sorted(entries, key=lambda entry: entry.at), Entry(max(free_at), WHOLE)]

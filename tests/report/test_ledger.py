@@ -2,14 +2,14 @@ from slurm_launch.rundir.events import Blame, Equipped, JunitWanted, Planned, Po
 from tests.report.samples import failed, new_ledger, opening, passed
 
 
-def test_tries_are_numbered_for_each_test_across_attempts():
+def test_tries_are_kept_across_attempts():
     first = [*opening("ab"), Running("a", "step"), Retried(failed("a"), Blame.TEST), Running("a", "step")]
     second = [*opening("ab"), Running("b", "x"), Running("a", "y"), passed("a", "y"), passed("b", "x")]
     ledger = new_ledger(first, second)
-    assert [(t.judged.test, t.blame, t.attempt, t.number, t.start, t.end) for t in ledger.tries] == [
-        ("a", Blame.TEST, 1, 1, 3, 4),
-        ("a", None, 2, 2, 4, 5),
-        ("b", None, 2, 1, 3, 6),
+    assert [(t.judged.test, t.blame, t.attempt, t.start, t.end) for t in ledger.tries] == [
+        ("a", Blame.TEST, 1, 3, 4),
+        ("a", None, 2, 4, 5),
+        ("b", None, 2, 3, 6),
     ]
     assert list(ledger.retried) == ["a"] and list(ledger.starts[1, 0].open_tries) == ["a"]
 
@@ -34,5 +34,5 @@ def test_the_pool_is_not_the_first_world():
 def test_junit_paths_of_a_run_over_ssh_come_home_with_their_sessions():
     events = [JunitWanted("/elsewhere/x.xml"), Planned(("a",), junit_path="/far/tree/mine.xml")]
     ledger = new_ledger(events, junit_paths=("mine.xml", "unused.xml", "/elsewhere/x.xml"))
-    ledger.bring_home("/far/tree/")
+    ledger.localise_paths("/far/tree/")
     assert ledger.junit_paths == {"/shared/mine.xml": {0}, "/shared/unused.xml": set()}

@@ -154,7 +154,7 @@ def test_a_cache_that_cannot_be_written_is_a_warning(caching, tmp_path):
 
 def test_nothing_is_written_for_a_listing_or_for_another_machine(caching, tmp_path):
     far = ran(caching, "a", failed("a"))
-    far.bring_home("/far/")
+    far.localise_paths("/far/")
     listing = new_ledger([Planned(("a",), collect_only=True, caching=caching)])
     container = new_ledger([Planned(("a",), rootdir=str(tmp_path / "inside"), caching=caching), failed("a")])
     assert not any(map(write_caches, (far, listing, container))) and not os.listdir(tmp_path)

@@ -18,6 +18,7 @@ from slurm_launch.rundir.events import (
     Retried,
     Running,
     StepBegan,
+    StepPhase,
 )
 from slurm_launch.rundir.journal import Entry
 from tests.report.samples import WHOLE, failed, new_ledger, opening, passed
@@ -54,7 +55,7 @@ def test_a_row_names_a_waive_and_a_node_id_only_where_there_is_one():
 
 
 def released(step, nodes, at):
-    return [Entry(at, NodePhase(step, node, phase)) for node in nodes for phase in ("installed", "released")]
+    return [Entry(at, NodePhase(step, node, StepPhase(phase))) for node in nodes for phase in ("installed", "released")]
 
 
 def test_the_phases_add_up_to_what_was_held_and_worlds_share_a_node():

@@ -13,7 +13,17 @@ from slurm_launch.report.text import summary_text
 from slurm_launch.report.timeline import idle_seconds, lanes_of
 from slurm_launch.report.utilisation import utilisation_of, worlds_of
 from slurm_launch.report.verdict import decide
-from slurm_launch.rundir.events import Began, Concluded, NodePhase, Planned, Pooled, Running, StepBegan, Summarising
+from slurm_launch.rundir.events import (
+    Began,
+    Concluded,
+    NodePhase,
+    Planned,
+    Pooled,
+    Running,
+    StepBegan,
+    StepPhase,
+    Summarising,
+)
 from slurm_launch.rundir.journal import Entry
 from slurm_launch.rundir.paths import RunDir
 from tests.report.samples import WHOLE, Watched, failed, new_ledger, opening, passed, side_by_side
@@ -65,7 +75,7 @@ def test_more_worlds_are_suggested_only_if_they_would_save_time(tests, worlds, s
 
 def test_a_node_is_busy_once_however_many_worlds_it_has_and_not_while_they_wait():
     def ready(step, at):
-        return [Entry(at, NodePhase(step, "n1", phase)) for phase in ("installed", "released")]
+        return [Entry(at, NodePhase(step, "n1", StepPhase(phase))) for phase in ("installed", "released")]
 
     ledger = new_ledger(
         [
@@ -85,7 +95,9 @@ def test_a_node_is_busy_once_however_many_worlds_it_has_and_not_while_they_wait(
 
 def test_the_timeline_shows_the_straggler():
     phases = [("n1", "installed"), ("n2", "installed"), ("n1", "released"), ("n2", "released")]
-    ledger = new_ledger([*opening([]), *(NodePhase("step", *phase) for phase in phases), WHOLE], judge="exit-code")
+    ledger = new_ledger(
+        [*opening([]), *(NodePhase("step", node, StepPhase(phase)) for node, phase in phases), WHOLE], judge="exit-code"
+    )
     lanes = lanes_of(ledger.last, [], ledger.info)
     assert lanes["n2", "tests"] == {"install": [(1, 4)], "barrier wait": [(4, 6)], "tests": [(6, 7)]}
     assert idle_seconds(ledger.last, lanes) == 2 * (1 + 2)
@@ -150,7 +162,7 @@ def printed(run, step, text):
 
 def test_the_output_of_several_live_steps_is_shown_once_with_their_names(streaming):
     printed(streaming, "y", "one")
-    streaming.add(NodePhase("y", "n1", "ended"))
+    streaming.add(NodePhase("y", "n1", StepPhase.ENDED))
     printed(streaming, "x", "two")
     printed(streaming, "y", "late")
     assert streaming.add().lines == ["[y rank 0] one", "[x rank 0] two", "[y rank 0] late"]
@@ -160,4 +172,4 @@ def test_beyond_the_limit_a_steps_output_comes_when_it_ends(streaming, monkeypat
     monkeypatch.setattr(rank_output, "STREAMED_RANKS", 1)
     printed(streaming, "y", "held back")
     assert not streaming.add().lines
-    assert streaming.add(NodePhase("y", "n1", "ended")).lines == ["[y rank 0] held back"]
+    assert streaming.add(NodePhase("y", "n1", StepPhase.ENDED)).lines == ["[y rank 0] held back"]

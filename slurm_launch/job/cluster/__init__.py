@@ -1,1 +1,1 @@
-"""What the cluster does to a job: nodes, signals, disks, refusals, and time that stands still."""
+"""What the cluster does to a job: nodes, signals, disks, limits, and time that stands still."""

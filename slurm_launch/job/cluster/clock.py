@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from slurm_launch.job.tasks import Changes
+from slurm_launch.job.tasks import Notifier
 
 NEVER = float("inf")
 _TICK = 0.1
@@ -12,7 +12,7 @@ _LONGEST_GAP = 1.0  # Between two readings. A longer one means that this process
 
 
 class Clock:
-    """It does not count time in which the job was suspended, or in which something has stopped it."""
+    """The supervisor's clock. It stands still while the job is suspended, and inside `stopped`."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -46,8 +46,8 @@ class Clock:
                 sleeper.set_result(None)
         self._loop.call_later(_TICK, self._tick)
 
-    async def wait(self, changes: Changes, deadline: float) -> None:
-        """Until the next change, or the deadline."""
+    async def wait(self, changes: Notifier, deadline: float) -> None:
+        """Wait for the next change, or for the deadline."""
         sleeper: asyncio.Future[None] = self._loop.create_future()
         changes.waiters.add(sleeper)
         self._sleepers[sleeper] = deadline
@@ -57,7 +57,7 @@ class Clock:
             changes.waiters.remove(sleeper)
             del self._sleepers[sleeper]
 
-    async def until(self, condition: Callable[[], object], changes: Changes, seconds: float = NEVER) -> bool:
+    async def until(self, condition: Callable[[], object], changes: Notifier, seconds: float = NEVER) -> bool:
         """Returns whether the condition came true in time."""
         deadline = self.now() + seconds
         while not condition():

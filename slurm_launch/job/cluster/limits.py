@@ -8,11 +8,11 @@ from slurm_launch.backends.base import Phase
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.files import listing, read_listed
 from slurm_launch.core.outcome import Outcome
-from slurm_launch.job.attempt import Attempt, Halt
-from slurm_launch.job.tasks import first_to_end, off_loop
+from slurm_launch.job.attempt import Attempt, EndAttempt
+from slurm_launch.job.tasks import first_to_end, in_thread
 from slurm_launch.rundir.events import CANCELLED, Concluded, Queued
 
-_LOOK_PAUSE = 0.2
+_LISTING_INTERVAL = 0.2
 _STALL = 1.0  # A listing that takes longer stops the clock.
 _ASK_AGAIN = 300.0  # A limit can be changed while the job runs.
 _ASK_AGAIN_SOON = 10.0
@@ -24,7 +24,7 @@ def reporting_margin(limit: float) -> float:
 
 
 class Limits:
-    """Two tasks: one looks at the run directory, and one at the job's time."""
+    """Ends the attempt after a cancel, when its lease runs out, and shortly before its time limit."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -36,24 +36,24 @@ class Limits:
         await first_to_end(self._watch_run_directory(), self._watch_time())
 
     async def until_there_is_no_time_left(self) -> None:
-        """For teardown, when the verdict stands and nothing may change it."""
-        while time.monotonic() < self._time_up and not await off_loop(self._attempt.run.is_cancelled):
-            await asyncio.sleep(_LOOK_PAUSE)
+        """Wait for the time limit or a cancel. This is for teardown, so it does not change the verdict."""
+        while time.monotonic() < self._time_up and not await in_thread(self._attempt.run.is_cancelled):
+            await asyncio.sleep(_LISTING_INTERVAL)
 
     async def _watch_run_directory(self) -> None:
         attempt, run, lease = self._attempt, self._attempt.run, self._attempt.options.lease
         while True:
             names, renewal = await self._look_patiently()
             if run.cancel_marker.name in names:
-                raise Halt(CANCELLED)
+                raise EndAttempt(CANCELLED)
             if run.info_file.name not in names:
-                raise Halt(Concluded(Outcome.INFRASTRUCTURE, f"the run directory {run.path} was removed"))
+                raise EndAttempt(Concluded(Outcome.INFRASTRUCTURE, f"the run directory {run.path} was removed"))
             if renewal != self._lease[0]:
                 self._lease = (renewal, attempt.clock.now())
             elif lease and attempt.clock.now() - self._lease[1] > lease:
                 reason = f"no client has followed the run for {format_duration(lease)}, which is its --lease"
-                raise Halt(Concluded(Outcome.CANCELLED, reason))
-            await asyncio.sleep(_LOOK_PAUSE)
+                raise EndAttempt(Concluded(Outcome.CANCELLED, reason))
+            await asyncio.sleep(_LISTING_INTERVAL)
 
     def _look(self) -> tuple[list[str], bytes]:
         renewal = self._lease[0]
@@ -65,27 +65,27 @@ class Limits:
     async def _look_patiently(self) -> tuple[list[str], bytes]:
         """While the shared filesystem stalls, so may any test, and no limit runs."""
         attempt = self._attempt
-        look = asyncio.ensure_future(off_loop(self._look))
+        look = asyncio.ensure_future(in_thread(self._look))
         await asyncio.wait([look], timeout=_STALL)
         if not look.done():
-            attempt.note("the shared filesystem does not answer, so the clock stands still")
-            patience = max(15 * attempt.options.heartbeat_timeout, 120)
+            attempt.debug("the shared filesystem does not answer, so the clock stands still")
+            timeout = attempt.options.stall_limit
             with attempt.clock.stopped():
-                await asyncio.wait([look], timeout=patience)
+                await asyncio.wait([look], timeout=timeout)
             if not look.done():
-                reason = f"the filesystem of {attempt.run.path} has not answered for {format_duration(patience)}"
-                raise Halt(Concluded(Outcome.INFRASTRUCTURE, reason))
+                reason = f"the filesystem of {attempt.run.path} has not answered for {format_duration(timeout)}"
+                raise EndAttempt(Concluded(Outcome.INFRASTRUCTURE, reason))
         return look.result()
 
     async def _watch_time(self) -> None:
         """Slurm is asked once more just before the end, since a suspension or an operator may have moved it."""
         attempt, answered = self._attempt, False
         while True:
-            question = asyncio.ensure_future(off_loop(attempt.allocation.status))
+            question = asyncio.ensure_future(in_thread(attempt.allocation.status))
             await asyncio.wait([question], timeout=min(max(self._time_up - time.monotonic(), 2.0), _ASK_AGAIN))
             pause = _ASK_AGAIN_SOON
             if question.done() and (status := question.result()).phase is not Phase.UNKNOWN:
-                if not answered and status.queued is not None and attempt.ledger.info.backend == "slurm":
+                if not answered and status.queued is not None and attempt.ledger.info.is_batch_job:
                     attempt.record(Queued(status.queued))
                 answered, pause, self._time_up = True, _ASK_AGAIN, float("inf")
                 if status.time_left is not None:
@@ -94,5 +94,5 @@ class Limits:
             left = self._time_up - time.monotonic()
             if left < 1:  # Slurm counts in seconds.
                 await asyncio.sleep(left)
-                raise Halt(Concluded(Outcome.TIME_LIMIT, "the job reached its time limit"))
+                raise EndAttempt(Concluded(Outcome.TIME_LIMIT, "the job reached its time limit"))
             await asyncio.sleep(min(pause, left))

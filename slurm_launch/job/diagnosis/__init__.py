@@ -1,1 +1,1 @@
-"""From what the ranks left to a cause, and to whose fault it is. Pure."""
+"""From what the ranks left to a cause, and to whose fault it is. No I/O happens here."""

@@ -6,30 +6,31 @@ from typing import NamedTuple
 
 from slurm_launch.job.suite.test_run import TestRun
 
-FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+# The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
+KILLED_CODES = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class Stage(Enum):
     """Where the ranks were. Each value completes a sentence."""
 
-    BOOTING = "before pytest reported"
+    STARTING = "before pytest reported"
     COLLECTING = "in import, MPI_Init or collection"
     TESTING = "in the test"
-    BETWEEN = "between two tests, in the teardown of a fixture or while it waited"
+    BETWEEN_TESTS = "between two tests, in the teardown of a fixture or while it waited"
     FINISHING = "after the last test, in MPI_Finalize or other cleanup"
 
 
 class Cause(Enum):
     """What happened."""
 
-    DIED = auto()
-    LOST = auto()  # Its parent went too, so there is no status.
-    VANISHED = auto()  # pytest is gone, and the script around it has started another.
+    EXITED = auto()  # A rank's command has ended.
+    CONNECTION_LOST = auto()  # A rank's parent has gone, so there is no exit status.
+    PYTEST_VANISHED = auto()  # pytest is gone, and the script around it has started another.
     TIMEOUT = auto()
-    DESERTED = auto()  # A rank failed, and its peers stayed.
-    INTERRUPTED = auto()
-    SESSION_FAILED = auto()
-    HALTED = auto()  # The attempt is ending for a reason of its own.
+    GRACE_EXPIRED = auto()  # A rank has failed, and the others stayed for longer than --failure-grace.
+    INTERRUPTED = auto()  # pytest has stopped by itself.
+    SESSION_FAILED = auto()  # pytest's exit status is one that no test explains.
+    ATTEMPT_ENDING = auto()  # For a reason from outside this step.
 
 
 class Incident(NamedTuple):
@@ -43,5 +44,5 @@ class Incident(NamedTuple):
     text: str = ""
     test: TestRun | None = None
     duration: float = 0.0
-    waiting: frozenset[int] = frozenset()  # Ranks that had done their part.
+    finished_ranks: frozenset[int] = frozenset()  # Those that had done their part of this stage.
     uncollectable: bool = False  # There were errors in collection.

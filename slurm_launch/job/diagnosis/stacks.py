@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from slurm_launch.core.names import name_ranks, to_spans
 from slurm_launch.core.processes import describe_exit
 from slurm_launch.core.protocol import Snapshot
-from slurm_launch.job.suite.grouping import MAX_GROUPS, alike, findings_of, group
+from slurm_launch.job.suite.grouping import MAX_GROUPS, findings_of, group, grouped_findings
 from slurm_launch.rundir.events import Finding
 
 _MACHINERY = re.compile(r'[/(](_pytest|pluggy)/|slurm_launch[_/]plugin/|<frozen |pytest/__main__|/bin/pytest"')
@@ -27,8 +27,8 @@ class Stacks:
     ) -> None:
         self._hosts = hosts
         self._snapshots = {rank: snapshots.get(rank, Snapshot()) for rank in ranks}
-        places = ((rank, _place(snapshot, codes.get(rank))) for rank, snapshot in self._snapshots.items())
-        self.groups = sorted(group(places, tuple), key=lambda same: len(same[0]))
+        placement = ((rank, _place(snapshot, codes.get(rank))) for rank, snapshot in self._snapshots.items())
+        self.groups = sorted(group(placement, tuple), key=lambda same: len(same[0]))
 
     def odd_one(self) -> str:
         if len(self.groups) < 2 or len(self.groups[0][0]) == len(self.groups[1][0]):
@@ -48,9 +48,13 @@ class Stacks:
         found = findings_of(self.groups, self._hosts)
         # Native frames differ with every turn of MPI's progress loop, so one rank stands for its group.
         samples = [(ranks[0], self._snapshots[ranks[0]].native) for ranks, _ in self.groups[:MAX_GROUPS]]
-        found += alike([(rank, ("native frames", tidy_stack(text))) for rank, text in samples if text], self._hosts)
+        found += grouped_findings(
+            [(rank, ("native frames", tidy_stack(text))) for rank, text in samples if text], self._hosts
+        )
         children = [(rank, seen.children) for rank, seen in self._snapshots.items() if seen.children]
-        found += alike([(rank, ("child processes", tidy_stack(text))) for rank, text in children], self._hosts)
+        found += grouped_findings(
+            [(rank, ("child processes", tidy_stack(text))) for rank, text in children], self._hosts
+        )
         if advice := next((seen.advice for seen in self._snapshots.values() if seen.advice), ""):
             found.append(Finding("to see more", advice))
         return found

@@ -5,18 +5,19 @@ import socket
 from collections.abc import Callable
 
 from slurm_launch.core.files import is_listed
+from slurm_launch.rundir.spec import ProbeKind
 
 _TIMEOUT = 5.0
 Probe = Callable[[], str]  # Returns why not, or "" when it is ready.
 
 
-def make_probe(kind: str, target: str, directory: str) -> Probe:
+def make_probe(kind: ProbeKind, target: str, directory: str) -> Probe:
     """Call this before the service starts: a file that is there already proves nothing."""
-    if kind == "file":
+    if kind is ProbeKind.FILE:
         path = os.path.join(directory, target)
         stale = _version(path)
         return lambda: "" if _version(path) not in (None, stale) else "it has not been written"
-    reach = _get if kind == "http" else _connect
+    reach = _get if kind is ProbeKind.HTTP else _connect
 
     def probe() -> str:
         try:

@@ -1,1 +1,1 @@
-"""Start, hear and end one srun step."""
+"""Start a step, exchange messages with its ranks, and end it."""

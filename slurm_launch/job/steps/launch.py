@@ -1,22 +1,24 @@
 """From a step's request to its file and its srun."""
 
 import os
+import shlex
 
 from slurm_launch.backends.base import LaunchRequest
 from slurm_launch.core.codec import encode
 from slurm_launch.core.files import write_atomically
 from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.core.step import Address, PytestSpec, StepSpec
 from slurm_launch.job.attempt import Attempt
-from slurm_launch.job.steps.places import Places
+from slurm_launch.job.steps.placement import Placement
 from slurm_launch.job.steps.step import Purpose, Step, StepRequest
 
 
-class Launcher:
-    """Knows all that a step's processes and its srun must be told."""
+class StepLauncher:
+    """Writes the file that a step's processes read, and starts its srun."""
 
     def __init__(self, attempt: Attempt, address: Address) -> None:
-        self.places = Places(attempt.spec, attempt.allocation.nodes, attempt.allocation.address_of)
+        self.placement = Placement(attempt.spec, attempt.allocation.nodes, attempt.allocation.address_of)
         self.node_root = ""  # The node directory, as the agents report it.
         self.containers: dict[str, str] = {}  # By image, the Slurm step that keeps its container.
         self._attempt = attempt
@@ -32,36 +34,37 @@ class Launcher:
 
     def _confined_slots(self, request: StepRequest) -> tuple[int, ...]:
         """A world that runs alone may use all of the role's CPUs and GPUs."""
-        return () if self._attempt.options.worlds == 1 else request.slots
+        return request.slots if self._attempt.options.side_by_side else ()
 
     def _spec(self, name: str, request: StepRequest) -> StepSpec:
-        attempt, run, role, fill_in = self._attempt, self._attempt.run, request.role, self.places.fill_in
+        attempt, run, role, fill_in = self._attempt, self._attempt.run, request.role, self.placement.fill_in
         info, options, allocation = attempt.ledger.info, role.options, attempt.allocation
         given = dict(role.given, env=[f"{key}={fill_in(value)}" for key, value in options.env])
         if options.prepare:
-            given["prepare"] = fill_in(options.prepare)
+            given[RoleOptions.prepare.key] = fill_in(options.prepare)
         env = {"PYTHONHASHSEED": str(info.hash_seed), "PYTHONUNBUFFERED": "1"}
         slots = self._confined_slots(request)
         if slots and (cpus := options.cpus_per_task or allocation.cpus_per_task):
             env["SLURM_CPUS_PER_TASK"] = str(cpus)  # srun was not told, since we bind the ranks.
         return StepSpec(
             name=name,
-            scope=f"{info.id.rpartition('-')[2]}-{attempt.name}",
+            job_key=f"{info.id.rpartition('-')[2]}-{attempt.name}",
             address=self._address,
             token=attempt.spec.token,
-            patience=attempt.options.heartbeat_timeout,
+            heartbeat_timeout=attempt.options.heartbeat_timeout,
             given=given,
+            image=options.container_image or shlex.join(options.wrapper or ()),
             directory=info.directory,
             keep_workdir=any(word.startswith("--container-workdir") for word in options.srun_arg),
             command=tuple(map(fill_in, role.command)),
             workers=tuple(map(fill_in, options.workers or ())),
-            scrub=options.scrub_mpi_env,
+            scrub_mpi_env=options.scrub_mpi_env,
             env=env,
             rank_log=str(run.rank_log(name, "{}")),
             barrier=str(run.barriers / name),
             pytest=self._pytest_spec(request) if request.purpose is Purpose.PYTEST else None,
             stack_hook=str(run.stack_hook) if request.purpose is Purpose.COMMAND else "",
-            shares=self.places.shares(role, slots, request.pool, allocation.one_machine, allocation.gpus_per_task),
+            shares=self.placement.shares(role, slots, request.pool, allocation.one_machine, allocation.gpus_per_task),
             node_check=attempt.options.node_check or "",
             artifacts=attempt.options.artifacts,
             artifacts_dir=str(run.artifacts),
@@ -77,8 +80,8 @@ class Launcher:
             shared_tmp=str(attempt.run.shared_tmp),
             seed=attempt.ledger.info.hash_seed,
             first=request.first,
-            held=request.held,
-            side_by_side=attempt.options.worlds != 1,
+            prestarted=request.prestarted,
+            side_by_side=attempt.options.side_by_side,
             tmp_in_scratch=wants_scratch and bool(options.wrapper or options.container_image),
         )
 
@@ -93,14 +96,14 @@ class Launcher:
         elif options.wrapper:
             argv = (shell, script, "_wrapper", step_file, script)
         return LaunchRequest(
-            name,
-            argv,
-            run.step_log(name),
-            request.hosts or self.places.hosts_of(request.role),
-            None if request.purpose is Purpose.AGENTS else options,
-            tuple(dict.fromkeys((self._attempt.ledger.info.directory, str(run.path), self.node_root))),
-            self.node_root if options.container_image else "",
-            self.containers.get(options.container_image or "", ""),
+            name=name,
+            argv=argv,
+            log=run.step_log(name),
+            hosts=request.hosts or self.placement.hosts_of(request.role),
+            options=None if request.purpose is Purpose.AGENTS else options,
+            mounts=tuple(dict.fromkeys((self._attempt.ledger.info.directory, str(run.path), self.node_root))),
+            node_root=self.node_root if options.container_image else "",
+            container_step=self.containers.get(options.container_image or "", ""),
             all_cpus=bool(self._confined_slots(request)),
-            all_gpus=bool(self._confined_slots(request) or self.places.own_gpus(request.role)),
+            all_gpus=bool(self._confined_slots(request) or self.placement.own_gpus(request.role)),
         )

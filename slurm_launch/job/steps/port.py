@@ -1,4 +1,4 @@
-"""The supervisor's port. A caller is a stranger, with almost no room, until it shows the token."""
+"""The supervisor's port. A caller is a stranger, with almost no room, until it sends the run's secret token."""
 
 import asyncio
 import hmac
@@ -6,20 +6,31 @@ import socket
 from collections.abc import Callable
 from typing import cast
 
-from slurm_launch.core.protocol import MAX_MESSAGE, Beat, Hello, Lines, Lost, Message, Ping, Visit, parse
+from slurm_launch.core.protocol import (
+    MAX_MESSAGE,
+    Beat,
+    ConnectionLost,
+    Hello,
+    Lines,
+    Message,
+    Ping,
+    ProtocolError,
+    Visit,
+    parse,
+)
 from slurm_launch.job.cluster.clock import Clock
 
 _STRANGER_BYTES = 8192
 _STRANGER_SECONDS = 30.0
 _MAX_UNSENT = 8 * MAX_MESSAGE
-_LONGEST_PING_PAUSE = 15.0
+_LONGEST_PING_INTERVAL = 15.0
 _DISTURBANCE = 3.0  # A node agent beats every second.
 _PING = Ping().line()
 _buffer = memoryview(bytearray(1 << 16))  # Each read is parsed before the next, so all connections share it.
 
 
 class Peer(asyncio.BufferedProtocol):
-    """One connection."""
+    """One connection to the port: that of a rank's parent, a node agent or a client."""
 
     def __init__(self, port: "Port") -> None:
         self.listener: Callable[[Message], None] = lambda message: None
@@ -46,7 +57,9 @@ class Peer(asyncio.BufferedProtocol):
             for line in self._lines.feed(bytes(_buffer[:nbytes])):
                 if line:
                     self._take(parse(line))
-        except ValueError:
+        except ProtocolError as error:
+            if self.admitted:
+                self._port.debug(f"dropping a connection: {error}")
             self.drop()
 
     def _take(self, message: Message) -> None:
@@ -60,7 +73,7 @@ class Peer(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._port.forget(self)
-        self.listener(Lost())
+        self.listener(ConnectionLost())
 
     def send(self, data: bytes) -> None:
         if self._transport.get_write_buffer_size() > _MAX_UNSENT:
@@ -69,7 +82,7 @@ class Peer(asyncio.BufferedProtocol):
             self._transport.write(data)
 
     def close(self) -> None:
-        """Once all that was sent has gone out."""
+        """Close the connection once all that was sent has gone out."""
         self._transport.close()
 
     def drop(self) -> None:
@@ -79,10 +92,19 @@ class Peer(asyncio.BufferedProtocol):
 class Port:
     """Listens, checks each caller's token, and keeps in touch with those that had it."""
 
-    def __init__(self, host: str, token: str, patience: float, max_strangers: int, clock: Clock) -> None:
+    def __init__(
+        self,
+        host: str,
+        token: str,
+        heartbeat_timeout: float,
+        max_strangers: int,
+        clock: Clock,
+        debug: Callable[[str], None],
+    ) -> None:
         self.clock = clock
+        self.debug = debug
         self._token = token.encode()
-        self._patience = patience
+        self._heartbeat_timeout = heartbeat_timeout
         self._max_strangers = max_strangers
         both = not host and socket.has_dualstack_ipv6()
         family = socket.AF_INET6 if both else socket.AF_INET
@@ -111,7 +133,7 @@ class Port:
 
     def admit(self, peer: Peer, message: Message) -> None:
         if not isinstance(message, Hello | Visit) or not hmac.compare_digest(message.token.encode(), self._token):
-            raise ValueError("no token")
+            raise ProtocolError("no token")
         self._strangers.pop(peer, None)
         self._peers.add(peer)
         peer.admitted, peer.silent = True, 0.0
@@ -125,15 +147,15 @@ class Port:
         self._peers.discard(peer)
 
     async def _keep_in_touch(self) -> None:
-        pause, since_ping = min(self._patience / 8, 0.5), 0.0
+        pause, since_ping = min(self._heartbeat_timeout / 8, 0.5), 0.0
         while True:
             await asyncio.sleep(pause)
             for peer in [*self._strangers, *self._peers]:
                 peer.silent += pause
-                if peer.silent > (self._patience if peer.admitted else _STRANGER_SECONDS):
+                if peer.silent > (self._heartbeat_timeout if peer.admitted else _STRANGER_SECONDS):
                     peer.drop()
             since_ping += pause
-            if since_ping >= min(self._patience / 4, _LONGEST_PING_PAUSE):
+            if since_ping >= min(self._heartbeat_timeout / 4, _LONGEST_PING_INTERVAL):
                 since_ping = 0.0
                 for peer in self._peers:
                     peer.send(_PING)

@@ -1,1 +1,1 @@
-"""Collection, selection, the scheduler and one test's verdict. Pure."""
+"""Collection, selection, the scheduler and one test's verdict. No I/O happens here."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from slurm_launch.core.names import name_ranks, plural
 from slurm_launch.core.outcome import LaunchError, Outcome, Status, UsageError
-from slurm_launch.core.protocol import Collected, Item, Items, Uncollectable
-from slurm_launch.job.suite.grouping import alike, group
+from slurm_launch.core.protocol import Collected, CollectionError, Item, Items
+from slurm_launch.job.suite.grouping import group, grouped_findings
 from slurm_launch.rundir.events import Judged
 
 MAX_TESTS = 500_000
@@ -22,7 +22,7 @@ class Collection:
         self.reports: dict[int, Collected] = {}
         self.errors: dict[str, dict[int, str]] = {}
 
-    def add_error(self, rank: int, error: Uncollectable) -> None:
+    def add_error(self, rank: int, error: CollectionError) -> None:
         self.errors.setdefault(error.name, {})[rank] = error.text
 
     def add_items(self, rank: int, chunk: Items) -> None:
@@ -70,7 +70,9 @@ class Collection:
         for name, texts in self.errors.items():
             lines = next(iter(texts.values())).strip().splitlines() or [""]
             summary = f"{name_ranks(texts, self._hosts)}: collection failed: {lines[-1].removeprefix('E ').strip()}"
-            findings = alike(((rank, ("collection failed", text)) for rank, text in texts.items()), self._hosts)
+            findings = grouped_findings(
+                ((rank, ("collection failed", text)) for rank, text in texts.items()), self._hosts
+            )
             verdicts.append(Judged(name, Status.ERROR, 0.0, step, summary, tuple(findings), file=name, line=1))
         return verdicts
 

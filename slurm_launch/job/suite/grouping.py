@@ -34,7 +34,7 @@ def findings_of(groups: Sequence[tuple[list[int], tuple[str, str]]], hosts: Sequ
     return found
 
 
-def alike(entries: Iterable[tuple[int, tuple[str, str]]], hosts: Sequence[str]) -> list[Finding]:
+def grouped_findings(entries: Iterable[tuple[int, tuple[str, str]]], hosts: Sequence[str]) -> list[Finding]:
     """Each entry is a rank, and a title and a text."""
     return findings_of(group(entries, lambda entry: (entry[0], without_addresses(entry[1]))), hosts)
 

@@ -15,27 +15,27 @@ class Session:
         self.number = number
         self.collection = collection
         self.stage = Stage.COLLECTING
-        self.opened: set[int] = set()
+        self.started: set[int] = set()
         self.torn_down: set[int] = set()
         self.statuses: dict[int, int] = {}  # pytest's own exit status.
         self.grace_from: float | None = None  # A rank has failed to collect, and its peers may wait for it.
 
 
 class Lockstep:
-    """Takes in the ranks' messages. `incident` is set by the first one after which the world cannot go on."""
+    """The state of one world's ranks. The first message after which the world cannot go on sets `incident`."""
 
-    def __init__(self, hosts: Sequence[str], testers: int, listings: dict[str, list[protocol.Item]]) -> None:
-        """The first `testers` ranks run pytest. Any others are workers."""
+    def __init__(self, hosts: Sequence[str], command_ranks: int, listings: dict[str, list[protocol.Item]]) -> None:
+        """The first `command_ranks` ranks run pytest. Any others are workers."""
         self.incident: Incident | None = None
         self.tests: dict[int, TestRun] = {}  # Handed out, by position. More than one only with --no-lockstep.
         self.exits: dict[int, int] = {}  # Those that were to be expected.
         self.current = 0  # The session that the world's task is at.
         self._hosts = hosts
-        self._testers = testers
+        self._command_ranks = command_ranks
         self._listings = listings
         self._sessions: list[Session] = []
         self._session_of: dict[int, Session] = {}
-        self._leaving: set[int] = set()
+        self._tearing_down: set[int] = set()
 
     def session(self, number: int) -> Session:
         if number == len(self._sessions):
@@ -46,46 +46,49 @@ class Lockstep:
         if self.incident or rank in self.exits:
             return
         match message:
-            case protocol.Done() | protocol.Trouble() | protocol.Called() | protocol.Limited():
+            case protocol.TryFinished() | protocol.PhaseReport() | protocol.CallPassed() | protocol.FunctionTimeout():
                 self._on_report(rank, message, now)
             case protocol.Exited(code):
                 self._on_exited(rank, code, now)
-            case protocol.Lost():
-                self.incident = self.describe(Cause.LOST, now, rank)
-            case protocol.Opened() if rank < self._testers:
-                self._on_opened(rank, now)
+            case protocol.ConnectionLost():
+                self.incident = self.describe(Cause.CONNECTION_LOST, now, rank)
+            case protocol.SessionStarted() if rank < self._command_ranks:
+                self._on_session_started(rank, now)
             case protocol.Interrupted(text):
                 self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
             case _ if rank in self._session_of:
                 self._on_progress(rank, self._session_of[rank], message, now)
 
     def _on_report(
-        self, rank: int, report: protocol.Done | protocol.Trouble | protocol.Called | protocol.Limited, now: float
+        self,
+        rank: int,
+        report: protocol.TryFinished | protocol.PhaseReport | protocol.CallPassed | protocol.FunctionTimeout,
+        now: float,
     ) -> None:
         test = self.tests.get(report.position)
         if not test:  # With --no-lockstep, a rank may have run ahead of the order to finish.
             return
         match report:
-            case protocol.Done():
-                test.add_done(rank, report)
-            case protocol.Trouble():
-                test.add_trouble(rank, report, now)
-            case protocol.Called():
+            case protocol.TryFinished():
+                test.add_finish(rank, report)
+            case protocol.PhaseReport():
+                test.add_phase_report(rank, report, now)
+            case protocol.CallPassed():
                 test.called.add(rank)
-            case protocol.Limited(seconds=seconds):
+            case protocol.FunctionTimeout(seconds=seconds):
                 test.limit_function(rank, seconds, now)
 
-    def _on_opened(self, rank: int, now: float) -> None:
+    def _on_session_started(self, rank: int, now: float) -> None:
         last = self._session_of.get(rank)
         if last and rank not in last.torn_down:
-            self.incident = self.describe(Cause.VANISHED, now, rank)
+            self.incident = self.describe(Cause.PYTEST_VANISHED, now, rank)
             return
         session = self._session_of[rank] = self.session(last.number + 1 if last else 0)
-        session.opened.add(rank)
+        session.started.add(rank)
 
     def _on_progress(self, rank: int, session: Session, message: protocol.Message, now: float) -> None:
         match message:
-            case protocol.Uncollectable():
+            case protocol.CollectionError():
                 session.collection.add_error(rank, message)
             case protocol.Collected():
                 session.collection.reports[rank] = message
@@ -93,24 +96,24 @@ class Lockstep:
                     session.grace_from = now
             case protocol.Items():
                 session.collection.add_items(rank, message)
-            case protocol.Leaving():
-                self._leaving.add(rank)
-            case protocol.Left():
-                self._leaving.discard(rank)
+            case protocol.TeardownStarted():
+                self._tearing_down.add(rank)
+            case protocol.TeardownFinished():
+                self._tearing_down.discard(rank)
                 if test := self._test_of(rank):
                     test.since = now  # That teardown was not this test's time.
-            case protocol.TornDown():
+            case protocol.FixturesTornDown():
                 session.torn_down.add(rank)
-            case protocol.Finished(status) if rank in session.torn_down:
+            case protocol.SessionFinished(status) if rank in session.torn_down:
                 session.statuses[rank] = status
-            case protocol.Finished() if session.stage is Stage.COLLECTING:
+            case protocol.SessionFinished() if session.stage is Stage.COLLECTING:
                 session.grace_from = session.grace_from or now  # pytest says why only as it exits.
-            case protocol.Finished(status):
+            case protocol.SessionFinished(status):
                 text = f"its session ended with status {status}"
                 self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
 
     def _on_exited(self, rank: int, code: int, now: float) -> None:
-        if rank < self._testers:
+        if rank < self._command_ranks:
             # A conftest may leave by os._exit, and then pytest never says that its session has ended.
             expected = rank in self._session_of and rank in self._session_of[rank].torn_down
         else:
@@ -120,7 +123,7 @@ class Lockstep:
         if expected:
             self.exits[rank] = code
         else:
-            self.incident = self.describe(Cause.DIED, now, rank, code)
+            self.incident = self.describe(Cause.EXITED, now, rank, code)
 
     def _test_of(self, rank: int | None) -> TestRun | None:
         """The one that this rank is in, or else the oldest."""
@@ -130,21 +133,32 @@ class Lockstep:
     def describe(
         self, cause: Cause, now: float, rank: int | None = None, code: int = 0, limit: float = 0.0, text: str = ""
     ) -> Incident:
+        """The incident, with where this rank or the whole world is just now."""
         session = self.session(self.current)
         if rank is not None:
             session = self._session_of.get(rank, session)
         stage, test = session.stage, None
-        waiting = set(self.exits)
-        if not self._session_of or (rank is not None and rank < self._testers and rank not in self._session_of):
-            stage = Stage.BOOTING
+        finished_ranks = set(self.exits)
+        runs_pytest = rank is not None and rank < self._command_ranks
+        if not self._session_of or (runs_pytest and rank not in self._session_of):
+            stage = Stage.STARTING
         elif stage is Stage.COLLECTING:
-            waiting.update(session.collection.reports)
+            finished_ranks.update(session.collection.reports)
         elif stage is Stage.TESTING:
-            test = None if self._leaving else self._test_of(rank)
+            test = None if self._tearing_down else self._test_of(rank)
             if test:
-                waiting.update(test.done)
+                finished_ranks.update(test.done)
             else:
-                stage = Stage.BETWEEN
-        duration = now - test.began if test and test.began else 0.0
-        uncollectable = bool(session.collection.errors)
-        return Incident(cause, stage, rank, code, limit, text, test, duration, frozenset(waiting), uncollectable)
+                stage = Stage.BETWEEN_TESTS
+        return Incident(
+            cause=cause,
+            stage=stage,
+            rank=rank,
+            code=code,
+            limit=limit,
+            text=text,
+            test=test,
+            duration=now - test.began if test and test.began else 0.0,
+            finished_ranks=frozenset(finished_ranks),
+            uncollectable=bool(session.collection.errors),
+        )

@@ -7,14 +7,17 @@ from slurm_launch.job.suite.selection import Case
 
 
 class Queue:
-    """With `in_order`, tests go out in pytest's order, since with one world no other order would be faster."""
+    """The waiting tests of one kind and session.
+
+    With `in_order`, they go out in pytest's order, since with one world no other order would be faster.
+    """
 
     def __init__(self, cases: Iterable[Case], in_order: bool) -> None:
         self.fresh: deque[Case] = deque()  # Each needs a world that has run nothing.
         self.known_seconds = 0.0
         self.unknown = 0  # How many have no duration.
         self._in_order = in_order
-        self._waiting: set[str] = set()  # Of the tests in `_modules`. One that is taken stays there until it is met.
+        self._waiting: set[str] = set()  # Ids. A test that is taken leaves `_modules` later, in `_head_of`.
         self._locked: dict[str, deque[Case]] = {}
         self._modules: dict[str, deque[Case]] = {}
         self._unclaimed: deque[str] = deque()  # Modules that no world has begun.
@@ -60,22 +63,29 @@ class Queue:
         else:
             self.known_seconds += change * case.seconds
 
-    def take(self, module: str | None, unused: bool, held: Container[str], long: float) -> Case | None:
-        """`module` is that of the world's last test. A test of `long` seconds would end last if it waited."""
-        case = (unused and self._take_fresh(held)) or self._take_locked(held) or self._take_plain(module, long)
+    def take(self, module: str | None, unused: bool, busy_locks: Container[str], long: float) -> Case | None:
+        """The next test for a world, or None if all that are left wait for a lock or for a fresh world.
+
+        `module` is that of the world's last test. A test of `long` seconds or more goes first, or it would end last.
+        """
+        case = self._take_fresh(busy_locks) if unused else None
+        if not case and self._locked:
+            case = self._take_locked(busy_locks)
+        if not case:
+            case = self._take_plain(module, long)
         if case:
             self._tally(case, -1)
         return case
 
-    def _take_fresh(self, held: Container[str]) -> Case | None:
-        case = next((case for case in self.fresh if case.lock not in held), None)
+    def _take_fresh(self, busy_locks: Container[str]) -> Case | None:
+        case = next((case for case in self.fresh if case.lock not in busy_locks), None)
         if case:
             self.fresh.remove(case)
         return case
 
-    def _take_locked(self, held: Container[str]) -> Case | None:
+    def _take_locked(self, busy_locks: Container[str]) -> Case | None:
         """These go first, since they cannot be made to overlap later."""
-        lock = next((lock for lock in self._locked if lock not in held), None)
+        lock = next((lock for lock in self._locked if lock not in busy_locks), None)
         if lock is None:
             return None
         case = self._locked[lock].popleft()
@@ -96,8 +106,9 @@ class Queue:
 
     def likely_next(self, module: str) -> Case | None:
         """What a world that is in this module would most likely get next."""
-        locked = next(iter(self._locked.values()), None)
-        return self._next_plain(module, claim=False) or (locked[0] if locked else None)
+        if case := self._next_plain(module, claim=False):
+            return case
+        return next((tests[0] for tests in self._locked.values()), None)
 
     def _next_plain(self, module: str | None, claim: bool) -> Case | None:
         """From the world's own module, or else from one that nobody has begun, or else from any."""
@@ -111,13 +122,16 @@ class Queue:
                 self._unclaimed.popleft()
             if case:
                 return case
-        while not (case := self._head_of(name := next(iter(self._modules)))):
-            pass
-        if claim:
-            self._modules[name] = self._modules.pop(name)  # The next world that runs dry helps with another.
-        return case
+        while self._modules:
+            name = next(iter(self._modules))
+            if case := self._head_of(name):
+                if claim:
+                    self._modules[name] = self._modules.pop(name)  # The next world that runs dry helps with another.
+                return case
+        return None
 
     def _head_of(self, module: str) -> Case | None:
+        """A module's first waiting test. A module that has none left is removed."""
         tests = self._modules.get(module)
         while tests and tests[0].id not in self._waiting:
             tests.popleft()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slurm_launch.core.options import limit
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.protocol import Item
-from slurm_launch.core.testlist import Rule, targets_of
+from slurm_launch.core.testlist import Rule, Waive, targets_of
 from slurm_launch.job.suite.shards import shard
 from slurm_launch.rundir.spec import Selection
 
@@ -56,7 +56,7 @@ def keys_of(items: Iterable[Item]) -> list[str]:
 
 
 class _Rules:
-    """Indexed by target, so that the cost is tests plus rules, not tests times rules."""
+    """The rules of one list. They are indexed by target, so that the cost is tests plus rules, not their product."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
@@ -91,7 +91,19 @@ class _Rules:
         return [*idle[:20], f"  and {len(idle) - 20} more"] if len(idle) > 20 else idle
 
 
-class Chooser:
+class _Choice(NamedTuple):
+    """A collected test that is to run."""
+
+    key: str
+    rules: list[Rule]
+    only_sizes: Sequence[str] = ()  # Ids with [ranks=N], where --only names some of its sizes.
+
+    def includes(self, case: Case) -> bool:
+        has_one_size = case.id == case.key
+        return not self.only_sizes or has_one_size or _REPEAT_SUFFIX.sub("", case.id) in self.only_sizes
+
+
+class Selector:
     """Applies the run's selection to each session's collection."""
 
     def __init__(self, selection: Selection) -> None:
@@ -109,27 +121,32 @@ class Chooser:
     def needs_keywords(self) -> bool:
         return any(rule.keywords for rule in (*(self._selection.listed or ()), *self._selection.waives))
 
-    def choose(self, items: Sequence[Item], default_size: int, pool_size: int) -> list[Case]:
-        selection = self._selection
-        keys = dict(zip(items, keys_of(items), strict=True))
-        chosen, rules, only_sizes = [], {}, {}
-        for item in items:
-            listed = self._listed.matching(item)
-            rules[item] = self._waives.matching(item) + listed
-            sized = self._only_sizes.get(item.id, [])
-            only = self._only.matching(item, sized)
-            if sized and len(only) == len(sized):
-                only_sizes[item] = sized
-            if only or (not selection.only and (listed or selection.listed is None)):
-                chosen.append(item)
-        if selection.splits and not selection.only:
+    def select(self, items: Sequence[Item], default_size: int, pool_size: int) -> list[Case]:
+        choices = {}
+        for item, key in zip(items, keys_of(items), strict=True):
+            if choice := self._choice(item, key):
+                choices[item] = choice
+        chosen = list(choices)
+        if self._selection.splits and not self._selection.only:
             chosen = self._shard(chosen)
-        cases = []
+        cases: list[Case] = []
         for item in chosen:
-            for case in self._cases(item, keys[item], rules[item], default_size, pool_size):
-                if item not in only_sizes or case.id == case.key or _REPEAT_SUFFIX.sub("", case.id) in only_sizes[item]:
-                    cases.append(case)
+            choice = choices[item]
+            cases += filter(choice.includes, self._cases(item, choice.key, choice.rules, default_size, pool_size))
         return cases
+
+    def _choice(self, item: Item, key: str) -> _Choice | None:
+        """None for a test that --only or the list leaves out. Every rule sees it, so that none is reported as idle."""
+        listed = self._listed.matching(item)
+        rules = self._waives.matching(item) + listed
+        if not self._selection.only:
+            return _Choice(key, rules) if listed or self._selection.listed is None else None
+        sizes = self._only_sizes.get(item.id, [])
+        named = self._only.matching(item, sizes)
+        if not named:
+            return None
+        named_whole = len(named) > len(sizes)
+        return _Choice(key, rules, () if named_whole else sizes)
 
     def _shard(self, items: list[Item]) -> list[Item]:
         import hashlib  # It loads OpenSSL, which a run with no shards can do without.
@@ -149,7 +166,7 @@ class Chooser:
         sizes = marker.sizes or (item.ranks or max(default_size, min(item.min_ranks, pool_size)),)
         waive = next((rule for rule in rules if rule.waive), None)
         skip = item.skip
-        if waive and waive.waive == "SKIP":
+        if waive and waive.waive is Waive.SKIP:
             skip = waive.reason or "waived"
         seconds = self._selection.durations.get(item.id, self._selection.remembered.get(item.id))
         return [

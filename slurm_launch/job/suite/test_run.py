@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from slurm_launch.core.names import name_ranks, to_spans
 from slurm_launch.core.outcome import Status
-from slurm_launch.core.protocol import Done, Trouble
-from slurm_launch.job.suite.grouping import alike, group, spans_by_state, without_addresses
+from slurm_launch.core.protocol import PhaseReport, TryFinished
+from slurm_launch.job.suite.grouping import group, grouped_findings, spans_by_state, without_addresses
 from slurm_launch.job.suite.selection import Case
 from slurm_launch.rundir.events import Finding, Judged
 
@@ -17,36 +17,42 @@ class TestRun:
 
     __test__ = False  # For pytest, in this project's own tests.
 
-    def __init__(self, case: Case, hosts: Sequence[str], testers: int, limit: float, last: bool = False) -> None:
-        """The first `testers` ranks run pytest. Any others are workers. `last`: no other test is expected."""
+    def __init__(self, case: Case, hosts: Sequence[str], command_ranks: int, limit: float, last: bool = False) -> None:
+        """The first `command_ranks` ranks run pytest. Any others are workers. `last`: no other test is expected."""
         self.case = case
         self.limit = self._outer_limit = limit
         self.last = last
         self.began = self.since = 0.0  # The limit runs from `since`.
         self.grace_from: float | None = None
-        self.done: dict[int, Done] = {}
+        self.done: dict[int, TryFinished] = {}
         self.called: set[int] = set()  # Ranks known to have passed the test's body.
-        self._troubles: list[tuple[int, Trouble]] = []
-        self._unreported: dict[int, Trouble] = {}  # Exceptions on which pytest has not reported yet.
+        self.shared_tmp = ""  # The name of its shared_tmp_path, if it used one.
+        self._longest = 0.0
+        self._all_passed = True
+        self._reported: list[tuple[int, PhaseReport]] = []
+        self._unreported: dict[int, PhaseReport] = {}  # Exceptions on which pytest has not reported yet.
         self._swallowed = False  # A plugin has turned an exception into a pass.
         self._in_function: set[int] = set()
         self._hosts = hosts
-        self._testers = testers
+        self._command_ranks = command_ranks
 
     def begin(self, now: float) -> None:
         self.began = self.since = now
-        self.grace_from = now if self.causes else None
+        self.grace_from = now if self._reported or self._unreported else None
 
-    def add_trouble(self, rank: int, trouble: Trouble, now: float) -> None:
-        if trouble.provisional:
-            self._unreported.setdefault(rank, trouble)
+    def add_phase_report(self, rank: int, report: PhaseReport, now: float) -> None:
+        if report.provisional:
+            self._unreported.setdefault(rank, report)
         else:
             self._unreported.pop(rank, None)
-            self._troubles.append((rank, trouble))
+            self._reported.append((rank, report))
         self.grace_from = now
 
-    def add_done(self, rank: int, done: Done) -> None:
+    def add_finish(self, rank: int, done: TryFinished) -> None:
         self.done[rank] = done
+        self._longest = max(self._longest, done.duration)
+        self._all_passed = self._all_passed and done.status is Status.PASSED
+        self.shared_tmp = self.shared_tmp or done.shared_tmp
         if self._unreported.pop(rank, None):
             self._swallowed = True
 
@@ -64,119 +70,114 @@ class TestRun:
         return end if self.grace_from is None else min(end, self.grace_from + grace)
 
     @property
-    def causes(self) -> list[tuple[int, Trouble]]:
-        return [*self._troubles, *self._unreported.items()]
+    def phase_reports(self) -> list[tuple[int, PhaseReport]]:
+        """Each failure or skip so far, with its rank."""
+        return [*self._reported, *self._unreported.items()]
 
-    @property
-    def complete(self) -> bool:
-        return len(self.done) == self._testers
+    def is_complete(self) -> bool:
+        return len(self.done) == self._command_ranks
 
     @property
     def plainly_passed(self) -> bool:
-        return not self._troubles and all(done.status is Status.PASSED for done in self.done.values())
+        return self._all_passed and not self._reported
 
     @property
     def failed(self) -> bool:
-        reports: list[Trouble | Done] = [*(trouble for _, trouble in self._troubles), *self.done.values()]
+        reports: list[PhaseReport | TryFinished] = [*(report for _, report in self._reported), *self.done.values()]
         return any(report.status.red for report in reports)
 
     @property
     def raised(self) -> bool:
-        return any(trouble.raised for _, trouble in self.causes)
+        return any(report.raised for _, report in self.phase_reports)
 
     @property
     def even(self) -> bool:
         """Whether every rank has left the test by the same stack, so that none waits for another."""
         paths: dict[int, list[tuple[Status, str, str]]] = {}
-        for rank, trouble in self.causes:
-            paths.setdefault(rank, []).append((trouble.status, trouble.phase, trouble.place))
-        everyone = len(self._hosts) if self.raised else self._testers
+        for rank, report in self.phase_reports:
+            paths.setdefault(rank, []).append((report.status, report.phase, report.stack_digest))
+        everyone = len(self._hosts) if self.raised else self._command_ranks
         return len(paths) == everyone and len(set(map(tuple, paths.values()))) == 1
 
     @property
-    def deserted(self) -> bool:
+    def peers_left_waiting(self) -> bool:
         """Whether a rank has failed and left its peers behind. Otherwise they get the test's whole limit."""
         if not self.raised or self.even:
             return False
-        left = self.called | self.done.keys() | {rank for rank, _ in self.causes}
-        return self.failed or len(left) < self._testers
+        left = self.called | self.done.keys() | {rank for rank, _ in self.phase_reports}
+        return self.failed or len(left) < self._command_ranks
 
     @property
-    def poisons(self) -> bool:
+    def needs_fresh_world(self) -> bool:
         """MPI most likely holds stray messages now, so the world must end."""
-        return any(trouble.raised for _, trouble in self._troubles) and not self.even
+        return bool(self._reported) and any(report.raised for _, report in self._reported) and not self.even
 
     @property
     def suspicion(self) -> str:
-        """Why MPI may hold stray messages even so: a loop may have been in different turns."""
-        if len(self._hosts) == 1 or not (self._troubles or self._swallowed):
+        """Why this try makes its world suspect. Equal stacks prove nothing: a loop may be in different iterations."""
+        if len(self._hosts) == 1 or not (self._reported or self._swallowed):
             return ""
         if self.raised or self._swallowed:
             return f"{self.case.id} raised an exception"
         return "" if self.even else f"{self.case.id} was skipped on only some ranks"
 
     @property
-    def self_contained(self) -> bool:
-        """Whether no stray message could have caused this failure."""
-        red = [trouble for _, trouble in self.causes if trouble.status.red]
-        return bool(red) and all(trouble.self_contained for trouble in red)
+    def independent(self) -> bool:
+        """Whether this failure is independent of earlier tests: no stray message could have caused it."""
+        red = [report for _, report in self.phase_reports if report.status.red]
+        return bool(red) and all(report.independent for report in red)
 
     @property
-    def final(self) -> bool:
-        return any(trouble.final for _, trouble in self.causes)
-
-    @property
-    def shared_tmp(self) -> str:
-        return next((done.shared_tmp for done in self.done.values() if done.shared_tmp), "")
+    def forbids_rerun(self) -> bool:
+        return any(report.forbids_rerun for _, report in self.phase_reports)
 
     def statuses(self) -> dict[int, Status]:
-        statuses = {rank: trouble.status for rank, trouble in self.causes}
+        statuses = {rank: report.status for rank, report in self.phase_reports}
         return statuses | {rank: done.status for rank, done in self.done.items()}
 
     def headline(self) -> str:
-        worst = [(rank, trouble) for rank, trouble in self.causes if trouble.status.red] or self.causes
-        ranks, first = group(worst, lambda trouble: without_addresses(trouble.message))[0]
+        worst = [(rank, report) for rank, report in self.phase_reports if report.status.red] or self.phase_reports
+        ranks, first = group(worst, lambda report: without_addresses(report.message))[0]
         others = {rank for rank, _ in worst} - set(ranks)
         also = f"; also {name_ranks(others, self._hosts)}" if others else ""
         verb = "" if first.status.red else f"{first.status.value}: "
         return f"{name_ranks(ranks, self._hosts)}: {verb}{first.message}{also}"
 
     def findings(self) -> list[Finding]:
-        causes, outputs = [], {}
-        for rank, trouble in self.causes:
-            verb = "failed" if trouble.status.red else trouble.status.value
-            causes.append((rank, (f"{verb} in {trouble.phase}", trouble.text or trouble.message)))
-            if trouble.output:
-                outputs[rank] = ("captured output", trouble.output)
-        return alike(causes, self._hosts) + alike(sorted(outputs.items()), self._hosts)
+        phase_reports, outputs = [], {}
+        for rank, report in self.phase_reports:
+            verb = "failed" if report.status.red else report.status.value
+            phase_reports.append((rank, (f"{verb} in {report.phase}", report.text or report.message)))
+            if report.output:
+                outputs[rank] = ("captured output", report.output)
+        return grouped_findings(phase_reports, self._hosts) + grouped_findings(sorted(outputs.items()), self._hosts)
 
     def located(self, judged: Judged) -> Judged:
-        """With the line that failed, or else with the line at which the test begins."""
-        for _, trouble in self.causes:
-            if trouble.file:
-                return judged._replace(file=trouble.file, line=trouble.line_number)
+        """Add the line that failed, or else the line at which the test begins."""
+        for _, report in self.phase_reports:
+            if report.file:
+                return judged._replace(file=report.file, line=report.line_number)
         return judged._replace(file=self.case.node_id.partition("::")[0], line=self.case.line)
 
     def verdict(self, step: str) -> Judged:
-        """For a try that is complete, or that has failed whatever else happens."""
-        reports = [self.done[rank] for rank in sorted(self.done)]
-        duration = round(max((done.duration for done in reports), default=0.0), 6)
-        judged = Judged(
-            self.case.id, Status.PASSED, duration, step, properties=reports[0].properties if reports else ()
-        )
+        """The verdict on a try that is complete, or that has failed whatever else happens."""
+        duration = round(self._longest, 6)
+        properties = self.done[min(self.done)].properties if self.done else ()
         if self.plainly_passed:
-            return judged._replace(ranks={"passed": to_spans(self.done)})
+            ranks = {"passed": to_spans(self.done)}
+            return Judged(self.case.id, Status.PASSED, duration, step, ranks=ranks, properties=properties)
         statuses = self.statuses()
         present = set(statuses.values())
         status = next(filter(present.__contains__, _WORST_FIRST))
         if self.failed and not status.red:
             status = Status.FAILED
         ranks = spans_by_state({rank: own.value for rank, own in statuses.items()})
-        judged = judged._replace(status=status, summary=self._summary(status, statuses), ranks=ranks)
+        summary = self._summary(status, statuses)
+        judged = Judged(self.case.id, status, duration, step, summary, ranks=ranks, properties=properties)
         return self.located(judged._replace(findings=tuple(self.findings()))) if status.red else judged
 
     def _summary(self, status: Status, statuses: dict[int, Status]) -> str:
-        if any(trouble.status.red for _, trouble in self.causes):
+        if any(report.status.red for _, report in self.phase_reports):
             return self.headline()
         if status.red:
             return f"failed on {name_ranks((rank for rank in statuses if statuses[rank].red), self._hosts)}"

@@ -10,14 +10,14 @@ from slurm_launch.job.attempt import Attempt
 from slurm_launch.job.steps.port import Peer
 from slurm_launch.job.steps.step import Step
 
-Rank = tuple[Step, int]
-_CALL_PATIENCE = 10.0  # For the terminal of a client that had one when it started the run.
-_STEP_PATIENCE = 0.5  # After `next` a rank is soon back, and keeps the terminal.
+StepRank = tuple[Step, int]
+_TERMINAL_TIMEOUT = 10.0  # For the terminal of a client that had one when it started the run.
+_REFOCUS_DELAY = 0.5  # After `next` a rank is soon back, and keeps the terminal.
 _MAX_UNSHOWN = 200_000
 _HELP = "`ranks` lists those that have stopped, `rank N` switches, and `continue all` lets them all go on"
 
 
-class _Stop:
+class _StoppedRank:
     """One rank in pdb."""
 
     def __init__(self, name: str) -> None:
@@ -27,15 +27,15 @@ class _Stop:
 
 
 class Debugger:
-    """While any rank is stopped, so is the clock."""
+    """Connects a client's terminal to the ranks that are in pdb. While any rank is, the clock stands still."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._loop = asyncio.get_running_loop()
         self._terminals: list[Peer] = []  # The latest to call is in charge.
         self._expect_terminal = attempt.spec.interactive
-        self._stops: dict[Rank, _Stop] = {}
-        self._focus: Rank | None = None
+        self._stops: dict[StepRank, _StoppedRank] = {}
+        self._focus: StepRank | None = None
         self._typed: deque[str] = deque()
         self._stopped_clock = ExitStack()
         self._handover: asyncio.TimerHandle | None = None
@@ -43,17 +43,17 @@ class Debugger:
     def attach(self, peer: Peer) -> None:
         self._terminals.append(peer)
         self._expect_terminal = False
-        peer.listener = lambda message: self._hear_terminal(peer, message)
+        peer.listener = lambda message: self._handle_terminal(peer, message)
         if len(self._terminals) == 1:
-            self._tell_all(protocol.Attached())
+            self._tell_all(protocol.TerminalAttached())
         elif self._focus in self._stops:
             self._switch_to(self._focus)
 
-    def _hear_terminal(self, peer: Peer, message: protocol.Message) -> None:
+    def _handle_terminal(self, peer: Peer, message: protocol.Message) -> None:
         if isinstance(message, protocol.Typed) and self._focus:
             self._typed.append(message.text)
             self._advance()
-        elif isinstance(message, protocol.Lost):
+        elif isinstance(message, protocol.ConnectionLost):
             self._terminals.remove(peer)
             self._let_go_if_alone()
 
@@ -64,14 +64,14 @@ class Debugger:
     def _let_go_if_alone(self) -> None:
         if not self._terminals:
             self._expect_terminal = False
-            self._tell_all(protocol.Detached())
+            self._tell_all(protocol.TerminalDetached())
             for stopped in list(self._stops):
                 self._remove(stopped)
 
-    def hear(self, step: Step, rank: int, message: protocol.Message) -> None:
+    def handle(self, step: Step, rank: int, message: protocol.Message) -> None:
         stop = self._stops.get((step, rank))
         match message:
-            case protocol.Stopped():
+            case protocol.DebuggerEntered():
                 self._add((step, rank))
             case protocol.Said(text, prompt) if stop:
                 if prompt:
@@ -83,34 +83,36 @@ class Debugger:
             case protocol.Resumed() if stop:
                 self._remove((step, rank))
 
-    def _add(self, stopped: Rank) -> None:
+    def _add(self, stopped: StepRank) -> None:
         step, rank = stopped
         if not self._stops:
             self._stopped_clock.enter_context(self._attempt.clock.stopped())
-        name = step.name_of(rank) if self._attempt.options.worlds == 1 else f"{step.name_of(rank)} in {step.name}"
-        self._stops[stopped] = _Stop(name)
+        name = step.name_of(rank)
+        if self._attempt.options.side_by_side:
+            name += f" in {step.name}"
+        self._stops[stopped] = _StoppedRank(name)
         if self._terminals:
-            step.send(protocol.Attached(), [rank])
+            step.send(protocol.TerminalAttached(), [rank])
         elif self._expect_terminal:
-            self._loop.call_later(_CALL_PATIENCE, self._let_go_if_alone)
+            self._loop.call_later(_TERMINAL_TIMEOUT, self._let_go_if_alone)
         else:
             self._let_go_if_alone()
             return
         if not self._focus:
-            self._attempt.note(f"{step.name}: {name} is in the debugger, so the clock stands still")
+            self._attempt.debug(f"{step.name}: {name} is in the debugger, so the clock stands still")
             self._focus = stopped
         elif stopped != self._focus and len(self._stops) == 2:
             self._show(f"\nslurm-launch: {name} has stopped too; {_HELP}\n")
             self._show_focus()
 
-    def _remove(self, stopped: Rank) -> None:
+    def _remove(self, stopped: StepRank) -> None:
         del self._stops[stopped]
         if not self._stops:
             self._stopped_clock.close()
         if stopped == self._focus:
             if self._handover:
                 self._handover.cancel()
-            self._handover = self._loop.call_later(_STEP_PATIENCE, self._hand_over)
+            self._handover = self._loop.call_later(_REFOCUS_DELAY, self._hand_over)
 
     def forget(self, step: Step) -> None:
         for stopped in [stopped for stopped in self._stops if stopped[0] is step]:
@@ -126,7 +128,7 @@ class Debugger:
             self._typed.clear()
             self._send(protocol.Resumed())
 
-    def _switch_to(self, stopped: Rank | None) -> None:
+    def _switch_to(self, stopped: StepRank | None) -> None:
         self._focus = stopped
         self._show_focus()
 
@@ -153,7 +155,7 @@ class Debugger:
         else:
             self._type(self._focus, line)
 
-    def _find(self, rank: int, step_name: str | None) -> Rank | None:
+    def _find(self, rank: int, step_name: str | None) -> StepRank | None:
         """With several worlds, the same world is meant unless another's step is named."""
         found = [(step, own) for step, own in self._stops if own == rank and step_name in (None, step.name)]
         if not found:
@@ -161,7 +163,7 @@ class Debugger:
             return self._focus
         return next((stopped for stopped in found if self._focus and stopped[0] is self._focus[0]), found[0])
 
-    def _type(self, stopped: Rank, line: str) -> None:
+    def _type(self, stopped: StepRank, line: str) -> None:
         self._stops[stopped].prompt = ""
         stopped[0].send(protocol.Typed(line), [stopped[1]])
 

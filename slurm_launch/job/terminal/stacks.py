@@ -13,7 +13,7 @@ from slurm_launch.report.text import findings_text
 
 
 async def send_stacks(attempt: Attempt, steps: Iterable[Step], peer: Peer) -> None:
-    users = [step for step in steps if step.hosts and not step.is_ours]
+    users = [step for step in steps if step.hosts and not step.is_internal]
     for parts in await asyncio.gather(*(_describe(attempt, step) for step in users)):
         for part in parts:
             peer.send(protocol.Said(f"{part}\n\n").line())

@@ -1,172 +1,194 @@
-"""Act on how a world's tests end: ask who is to blame, record it, and have tests run again."""
+"""Act on how one world's tests end: ask who is to blame, record the result, and have tests run again."""
 
 import shutil
 from functools import partial
+from typing import NamedTuple
 
 from slurm_launch.core.outcome import Outcome
-from slurm_launch.job.attempt import Halt
+from slurm_launch.job.attempt import Attempt, EndAttempt
 from slurm_launch.job.cluster.evidence import evidence_of, examine
-from slurm_launch.job.diagnosis.blame import ClusterState, FailedTry, Ruling, blame
+from slurm_launch.job.cluster.watcher import ClusterWatcher
+from slurm_launch.job.diagnosis.blame import BlameDecision, ClusterState, FailedTry, blame
 from slurm_launch.job.diagnosis.diagnosis import Diagnosis
-from slurm_launch.job.diagnosis.incident import FROM_OUTSIDE, Cause, Incident, Stage
+from slurm_launch.job.diagnosis.incident import KILLED_CODES, Cause, Incident, Stage
+from slurm_launch.job.services.services import Services
 from slurm_launch.job.steps.step import Step
 from slurm_launch.job.suite.collection import Collection
 from slurm_launch.job.suite.lockstep import Lockstep
-from slurm_launch.job.suite.scheduler import Seat
+from slurm_launch.job.suite.scheduler import ScheduledWorld
 from slurm_launch.job.suite.test_run import TestRun
-from slurm_launch.job.tasks import off_loop
-from slurm_launch.job.worlds.shared import Shared
+from slurm_launch.job.tasks import in_thread
+from slurm_launch.job.worlds.dispatcher import Dispatcher
 from slurm_launch.rundir.events import Blame, Concluded, Finding, Judged
 
 
-class Judge:
-    """For one world."""
+class Whereabouts(NamedTuple):
+    """Where a world was when the attempt ended early."""
 
-    def __init__(self, shared: Shared, seat: Seat, step: Step, lockstep: Lockstep) -> None:
-        self.suspect = ""  # Why its ranks may have left a test by different paths.
+    stage: Stage
+    test: str = ""
+    stacks: tuple[Finding, ...] = ()
+
+
+class Judge:
+    """Turns the failures of one world into results, as `blame` decides."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        dispatcher: Dispatcher,
+        watcher: ClusterWatcher,
+        services: Services,
+        scheduled: ScheduledWorld,
+        step: Step,
+        lockstep: Lockstep,
+    ) -> None:
+        self.suspect = ""  # Why the world's ranks may have left a test by different paths.
         self.last_test = ""
-        self.has_halted = False  # It has ended the attempt, for a fault of its own.
-        self.excused: set[int] = set()  # Ranks with a failure, whose pytest will exit 1.
-        self._shared = shared
-        self._attempt = shared.attempt
-        self._seat = seat
+        self.has_ended_attempt = False  # For a fault of this world's own.
+        self._attempt = attempt
+        self._dispatcher = dispatcher
+        self._results = dispatcher.results
+        self._watcher = watcher
+        self._services = services
+        self._scheduled = scheduled
         self._step = step
         self._lockstep = lockstep
-        self._since = shared.attempt.clock.now()  # The end of the last test.
+        self._ranks_with_failures: set[int] = set()  # Their pytest will exit 1.
+        self._since = attempt.clock.now()  # The end of the last test.
 
-    async def judge(self, position: int) -> bool:
-        """For a try that every rank has finished. Returns whether the world can take more tests."""
+    async def finish_try(self, position: int) -> bool:
+        """Judge a try that every rank has finished. Returns whether the world can take more tests."""
         test = self._lockstep.tests[position]
         verdict, again = test.verdict(self._step.name), False
-        if verdict.status.red:
-            cluster = await self._shared.watcher.inspect(bool(self._step.signalled), test.began)
-            again = await self._judge_failure(test, verdict, cluster)
+        failed = verdict.status.red
+        if failed:
+            cluster = await self._watcher.inspect(bool(self._step.signalled), test.began)
+            again = await self._record_failure(test, verdict, cluster)
         else:
-            self._shared.results.judge(test.case, verdict)
+            self._results.add_verdict(test.case, verdict)
         del self._lockstep.tests[position]
         self._since, self.last_test = self._attempt.clock.now(), test.case.id
-        self._shared.test_ended(self._seat, test.case, self._since - test.began)
-        if test.shared_tmp and not verdict.status.red:
-            await off_loop(partial(shutil.rmtree, self._attempt.run.shared_tmp / test.shared_tmp, ignore_errors=True))
+        self._dispatcher.test_ended(self._scheduled, test.case, self._since - test.began)
+        if test.shared_tmp and not failed:
+            await in_thread(partial(shutil.rmtree, self._attempt.run.shared_tmp / test.shared_tmp, ignore_errors=True))
         self.suspect = self.suspect or test.suspicion
-        if again or (not test.plainly_passed and test.poisons):
+        if again or test.needs_fresh_world:
             why = "is to run again in a fresh world" if again else "raised on some ranks only, or by different stacks"
-            self._attempt.note(f"{self._step.name}: restarting, because {test.case.id} {why}")
+            self._attempt.debug(f"{self._step.name}: restarting, because {test.case.id} {why}")
             return False
-        return not (self._shared.results.exhausted and self._lockstep.tests)
+        return not (self._lockstep.tests and self._results.maxfail_reached)
 
-    async def _rule(self, cluster: ClusterState, failed: FailedTry, what: str) -> Ruling:
-        ruling = blame(cluster, failed)
-        self._attempt.note(f"{self._step.name}: {what}: the blame is the {ruling.blame.value}'s; {failed}")
-        if ruling.ending:
-            raise Halt(ruling.ending)
-        await self._shared.services.halt_if_any_ended()  # That is the better explanation.
-        return ruling
+    async def _assign_blame(self, cluster: ClusterState, failed: FailedTry, what: str) -> BlameDecision:
+        decision = blame(cluster, failed)
+        self._attempt.debug(f"{self._step.name}: {what}: the blame is the {decision.blame.value}'s; {failed}")
+        if decision.ending:
+            raise EndAttempt(decision.ending)
+        await self._services.end_attempt_if_any_ended()  # A service that has died is the better explanation.
+        return decision
 
-    async def _judge_failure(self, test: TestRun, verdict: Judged, cluster: ClusterState, blow: str = "") -> bool:
+    def _failed_try(self, test: TestRun, external_kill: str = "") -> FailedTry:
+        return FailedTry(external_kill, self.suspect, test.independent, self._results.cluster_retries(test.case))
+
+    async def _record_failure(
+        self, test: TestRun, verdict: Judged, cluster: ClusterState, external_kill: str = ""
+    ) -> bool:
         """Returns whether the test is to run again."""
-        shared, case = self._shared, test.case
-        failed = FailedTry(blow, self.suspect, test.self_contained, shared.results.excuses(case))
-        ruling = await self._rule(cluster, failed, f"{case.id} failed")
+        case = test.case
+        decision = await self._assign_blame(cluster, self._failed_try(test, external_kill), f"{case.id} failed")
         if test.shared_tmp:
             kept = Finding("its shared_tmp_path is kept", str(self._attempt.run.shared_tmp / test.shared_tmp))
             verdict = verdict._replace(findings=(*verdict.findings, kept))
         if not case.waive:
-            self.excused.update(rank for rank, status in test.statuses().items() if status.red)
-        again = shared.results.judge_failure(case, verdict, ruling.blame, ruling.reason, test.final)
+            self._ranks_with_failures.update(rank for rank, status in test.statuses().items() if status.red)
+        again = self._results.add_failure(case, verdict, decision.blame, decision.reason, test.forbids_rerun)
         if again:
-            shared.put_back(case, fresh=True)
+            self._dispatcher.put_back(case, fresh=True)
         return again
 
-    def judge_uncollectable(self, collection: Collection) -> None:
+    async def is_cluster_to_blame(self, what: str) -> bool:
+        """For an error outside any test, in a world that is still alive. A lasting fault ends the attempt."""
+        cluster = await self._watcher.inspect(bool(self._step.signalled), self._since)
+        return await self._is_excused(cluster, "", what)
+
+    async def _is_excused(self, cluster: ClusterState, external_kill: str, what: str) -> bool:
+        failed = FailedTry(external_kill, cluster_retries=self._results.cluster_retries_outside_tests)
+        decision = await self._assign_blame(cluster, failed, f"it {what}")
+        if decision.blame is not Blame.CLUSTER:
+            return False
+        self._results.cluster_retries_outside_tests += 1
+        self._attempt.warn(f"step {self._step.name} {what}: {decision.reason}")
+        return True
+
+    def record_collection_errors(self, collection: Collection) -> None:
         for verdict in collection.error_verdicts(self._step.name):
-            self._shared.results.judge_uncollectable(verdict)
-            self.excused.update(range(self._step.testers))
+            self._results.add_collection_error(verdict)
+            self._ranks_with_failures.update(range(self._step.command_ranks))
 
     def is_explained(self, rank: int, code: int) -> bool:
         """Whether an exit status says no more than the verdicts do. A script may turn pytest's 1 into another."""
-        results = self._shared.results
-        if rank >= self._step.testers:
-            return code in (0, *FROM_OUTSIDE)  # MPI ends the workers of a leader that has gone.
-        expected = results.exhausted or rank in self.excused
-        return code == 0 or (expected and results.red and 0 < code < 128)
+        if rank >= self._step.command_ranks:
+            return code in (0, *KILLED_CODES)  # MPI ends the workers of a leader that has gone.
+        expected = self._results.maxfail_reached or rank in self._ranks_with_failures
+        return code == 0 or (expected and self._results.red and 0 < code < 128)
 
-    def give_up_tests(self) -> None:
-        """The world takes no more. Those that it was given and has not finished go to another."""
-        shared, tests = self._shared, self._lockstep.tests
-        while tests:
-            case = tests.popitem()[1].case
-            shared.test_ended(self._seat, case)
-            shared.put_back(case, fresh=False)
-        shared.scheduler.leave(self._seat)
-        shared.start_worlds()
-
-    def ended_whole(self) -> None:
-        shared = self._shared
-        shared.any_ended_whole = True
-        shared.planner.check_selection()
-        # A script that has left out a session here would do so in every other world of this kind.
-        shared.scheduler.clear(self._seat.kind, from_session=self._lockstep.current + 1)
-
-    async def rule_on(self, incident: Incident) -> None:
-        """For a world that cannot go on."""
+    async def handle_incident(self, incident: Incident) -> None:
+        """Find out why the world cannot go on, and record that against a test or against the run."""
         attempt, test = self._attempt, incident.test
-        attempt.note(f"{self._step.name}: ending, after {incident.cause.name} {incident.stage.value}")
-        diagnosis, cluster = await examine(attempt, self._shared.watcher, self._step, incident, self._since)
+        attempt.debug(f"{self._step.name}: ending, after {incident.cause.name} {incident.stage.value}")
+        diagnosis, cluster = await examine(attempt, self._watcher, self._step, incident, self._since)
         if test and incident.cause is not Cause.INTERRUPTED:
-            await self._rule_on_test(test, diagnosis, cluster)
-        else:
-            await self._rule_outside_tests(diagnosis, cluster)
-        self.give_up_tests()
+            await self._handle_incident_in(test, diagnosis, cluster)
+        elif not await self._is_excused(cluster, diagnosis.evidence.external_kill, f"was ended {incident.stage.value}"):
+            self._handle_incident_outside_tests(diagnosis)
 
-    async def _rule_on_test(self, test: TestRun, diagnosis: Diagnosis, cluster: ClusterState) -> None:
-        for position, earlier in list(self._lockstep.tests.items()):
-            # With --no-lockstep, the ranks that are behind may be in a test that another rank has failed.
-            if earlier is test or earlier.failed:
-                step = self._step.name
-                verdict = diagnosis.verdict(test, step) if earlier is test else earlier.verdict(step)
-                await self._judge_failure(earlier, verdict, cluster, diagnosis.evidence.blow)
-                del self._lockstep.tests[position]
-                self._shared.test_ended(self._seat, earlier.case)
-                self.suspect = self.suspect or earlier.suspicion
-            if earlier is test:
+    async def _handle_incident_in(self, test: TestRun, diagnosis: Diagnosis, cluster: ClusterState) -> None:
+        # With --no-lockstep, the ranks that are behind may be in an earlier test that another rank has failed.
+        for position, other in list(self._lockstep.tests.items()):
+            if other is test:
+                verdict = diagnosis.verdict(test, self._step.name)
+            elif other.failed:
+                verdict = other.verdict(self._step.name)
+            else:
+                continue
+            await self._record_failure(other, verdict, cluster, diagnosis.evidence.external_kill)
+            del self._lockstep.tests[position]
+            self._dispatcher.test_ended(self._scheduled, other.case)
+            self.suspect = self.suspect or other.suspicion
+            if other is test:
                 return
 
-    async def _rule_outside_tests(self, diagnosis: Diagnosis, cluster: ClusterState) -> None:
-        shared, incident = self._shared, diagnosis.incident
-        failed = FailedTry(diagnosis.evidence.blow, excuses=shared.excused_worlds)
-        ruling = await self._rule(cluster, failed, "it failed outside any test")
-        if ruling.blame is Blame.CLUSTER:
-            shared.excused_worlds += 1
-            self._attempt.warn(f"step {self._step.name} was ended {incident.stage.value}: {ruling.reason}")
-            return
-        after_tests = incident.stage is Stage.FINISHING or (incident.stage is Stage.BETWEEN and self.last_test)
-        if after_tests and incident.cause is not Cause.INTERRUPTED:
-            last = f" (its last test was {self.last_test})" if incident.stage is Stage.BETWEEN else ""
-            shared.results.problem(diagnosis.summary() + last, diagnosis.findings())
-            if incident.stage is Stage.FINISHING and not self.suspect:
-                self.ended_whole()
-            return
-        self._keep_failures()
-        self.has_halted = True
-        raise Halt(Concluded(diagnosis.outcome, diagnosis.summary(), diagnosis.findings()))
+    def _handle_incident_outside_tests(self, diagnosis: Diagnosis) -> None:
+        incident = diagnosis.incident
+        between_tests = incident.stage is Stage.BETWEEN_TESTS and bool(self.last_test)
+        if incident.cause is Cause.INTERRUPTED or not (between_tests or incident.stage is Stage.FINISHING):
+            # A new world would fail in the same way.
+            self._keep_failures()
+            self.has_ended_attempt = True
+            raise EndAttempt(Concluded(diagnosis.outcome, diagnosis.summary(), diagnosis.findings()))
+        last = f" (its last test was {self.last_test})" if between_tests else ""
+        self._results.add_problem(diagnosis.summary() + last, diagnosis.findings())
+        if incident.stage is Stage.FINISHING and not self.suspect:
+            self._dispatcher.finished_cleanly(self._scheduled, self._lockstep.current)
 
     def _keep_failures(self) -> None:
-        """The attempt is ending. What has failed already, through no fault of the cluster's, is not lost."""
-        self.judge_uncollectable(self._lockstep.session(self._lockstep.current).collection)
+        """The attempt is ending through no fault of the cluster's. Record the failures that are known already."""
+        self.record_collection_errors(self._lockstep.session(self._lockstep.current).collection)
+        sound_cluster = ClusterState(len(self._attempt.allocation.nodes))
         for test in self._lockstep.tests.values():
-            if test.failed and (test.self_contained or not self.suspect):
-                self._shared.results.judge(test.case, test.verdict(self._step.name))
+            if test.failed and blame(sound_cluster, self._failed_try(test)).blame is Blame.TEST:
+                self._results.add_verdict(test.case, test.verdict(self._step.name))
 
-    async def halted(self, conclusion: Concluded) -> tuple[str, tuple[Finding, ...]]:
-        """The attempt is ending for a reason of its own. Returns where this world was, and its stacks."""
-        incident = self._lockstep.describe(Cause.HALTED, self._attempt.clock.now(), text=conclusion.reason)
-        timed_out = conclusion.outcome is Outcome.TIME_LIMIT
+    async def handle_early_end(self, conclusion: Concluded) -> Whereabouts:
+        """The attempt is ending for a reason from outside this world, such as a cancel or the time limit."""
+        incident = self._lockstep.describe(Cause.ATTEMPT_ENDING, self._attempt.clock.now(), text=conclusion.reason)
+        test = incident.test
+        whereabouts = Whereabouts(incident.stage, test.case.id if test else "")
         if conclusion.outcome is Outcome.FAILED:  # A service has ended, and the running test fails with it.
-            return (f"during {incident.test.case.id}" if incident.test else incident.stage.value), ()
+            return whereabouts
         diagnosis = Diagnosis(incident, await evidence_of(self._step, thorough=False))
-        if (test := incident.test) and timed_out:
-            self._shared.results.judge(test.case._replace(waive=None), diagnosis.verdict(test, self._step.name))
-            return f"in {test.case.id}", ()
+        if test and conclusion.outcome is Outcome.TIME_LIMIT:
+            self._results.add_verdict(test.case._replace(waive=None), diagnosis.verdict(test, self._step.name))
+            return whereabouts
         self._keep_failures()
-        return (f"during {test.case.id}" if test else incident.stage.value), diagnosis.findings()
+        return whereabouts._replace(stacks=diagnosis.findings())

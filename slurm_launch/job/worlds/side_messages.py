@@ -1,4 +1,4 @@
-"""What a world's ranks say beside their tests' results: warnings, leaks, late teardowns, the cache, the debugger."""
+"""What ranks say beside their tests' results: warnings, leaks, late teardowns, the cache, the debugger."""
 
 import json
 from functools import partial
@@ -6,69 +6,98 @@ from functools import partial
 from slurm_launch.core import protocol
 from slurm_launch.core.files import write_once
 from slurm_launch.core.names import name_ranks
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.job.attempt import Attempt
 from slurm_launch.job.steps.step import Step
-from slurm_launch.job.suite.grouping import alike, group, without_addresses
-from slurm_launch.job.tasks import off_loop
+from slurm_launch.job.suite.grouping import group, grouped_findings, without_addresses
+from slurm_launch.job.tasks import in_thread
+from slurm_launch.job.terminal.debugger import Debugger
 from slurm_launch.job.worlds.judge import Judge
-from slurm_launch.job.worlds.shared import Shared
 from slurm_launch.report.pytest_cache import merged_cache
-from slurm_launch.rundir.events import Caching, JunitWanted, Warned
+from slurm_launch.rundir.events import Caching, JunitWanted, Problem, Warned
 
 MAX_WARNINGS = 1000
 
 
-class SideMessages:
-    """For one world. What all its ranks say alike is recorded once, when it closes."""
+class RecordedOnce:
+    """What every rank of every world may say, and the journal needs only once: warnings and --junitxml paths."""
 
-    def __init__(self, shared: Shared, step: Step, judge: Judge) -> None:
-        self._shared = shared
-        self._attempt = shared.attempt
+    def __init__(self, attempt: Attempt) -> None:
+        self._record = attempt.record
+        self._warnings: set[str] = set()
+        self._junit_paths: set[str] = set()
+
+    def add_warning(self, warned: Warned) -> None:
+        key = without_addresses(warned.text)
+        if key not in self._warnings and len(self._warnings) < MAX_WARNINGS:
+            self._warnings.add(key)
+            self._record(warned)
+
+    def add_junit_path(self, path: str) -> None:
+        if path not in self._junit_paths:
+            self._junit_paths.add(path)
+            self._record(JunitWanted(path))
+
+
+class SideMessages:
+    """Handles one world's messages that are no test's result. Leaks and teardown errors wait until it closes."""
+
+    def __init__(self, attempt: Attempt, step: Step, judge: Judge, debugger: Debugger, once: RecordedOnce) -> None:
+        self._attempt = attempt
         self._step = step
         self._judge = judge
-        self._snapshots: set[int] = set()
+        self._debugger = debugger
+        self._once = once
+        self._cached_sessions: set[int] = set()
         self._sessions: dict[int, int] = {}  # Each rank's.
         self._leaks: list[tuple[int, tuple[str, str]]] = []
         self._teardown_errors: dict[str, list[tuple[int, str]]] = {}  # By the test before them.
+        self._excused_teardowns: set[str] = set()  # Likewise.
 
-    async def hear(self, rank: int, message: protocol.Message) -> None:
-        shared = self._shared
+    async def handle(self, rank: int, message: protocol.Message) -> None:
         match message:
-            case protocol.Opened(junit_path):
+            case protocol.SessionStarted(junit_path):
                 self._sessions[rank] = self._sessions.get(rank, -1) + 1
-                if junit_path and junit_path not in shared.junit_paths:
-                    shared.junit_paths.add(junit_path)
-                    self._attempt.record(JunitWanted(junit_path))
+                if junit_path:
+                    self._once.add_junit_path(junit_path)
             case protocol.CacheWanted(use):
                 await self._send_cache(rank, Caching(**vars(use)))
             case protocol.WarningSeen(text, test):
-                key = without_addresses(text)
-                if key not in shared.warnings and len(shared.warnings) < MAX_WARNINGS:
-                    shared.warnings.add(key)
-                    self._attempt.record(Warned(text, test, self._step.name_of(rank)))
-            case protocol.Leaked(test, command):
+                self._once.add_warning(Warned(text, test, self._step.name_of(rank)))
+            case protocol.LeakedProcess(test, command):
                 self._leaks.append((rank, (test, command)))
-            case protocol.Left(error) if error:
-                self._teardown_errors.setdefault(self._judge.last_test, []).append((rank, error))
-                self._judge.suspect = f"a teardown after {self._judge.last_test} failed"
-            case protocol.Stopped() | protocol.Said() | protocol.Resumed():
-                shared.debugger.hear(self._step, rank, message)
+            case protocol.TeardownFinished(error) if error:
+                await self._on_teardown_error(rank, error)
+            case protocol.DebuggerEntered() | protocol.Said() | protocol.Resumed():
+                self._debugger.handle(self._step, rank, message)
+
+    async def _on_teardown_error(self, rank: int, error: str) -> None:
+        test = self._judge.last_test
+        self._judge.suspect = f"a teardown after {test} failed"
+        first_rank = test not in self._teardown_errors and test not in self._excused_teardowns
+        if first_rank and await self._judge.is_cluster_to_blame(f"failed in a teardown after {test}"):
+            self._excused_teardowns.add(test)
+        if test not in self._excused_teardowns:
+            self._teardown_errors.setdefault(test, []).append((rank, error))
 
     async def _send_cache(self, rank: int, caching: Caching) -> None:
         """Whoever asks first fixes it for all steps and attempts, so that they all select the same tests."""
         session = self._sessions[rank]
         path = self._attempt.run.cache_snapshot(session)
-        if session not in self._snapshots:
-            self._snapshots.add(session)
-            merged = {} if caching.cleared else await off_loop(partial(merged_cache, self._attempt.ledger, caching))
-            await off_loop(partial(write_once, path, json.dumps(merged).encode()))
-        self._step.send(protocol.CacheIs(str(path)), [rank])
+        if session not in self._cached_sessions:
+            self._cached_sessions.add(session)
+            merged = {} if caching.cleared else await in_thread(partial(merged_cache, self._attempt.ledger, caching))
+            await in_thread(partial(write_once, path, json.dumps(merged).encode()))
+        self._step.send(protocol.CacheFile(str(path)), [rank])
 
     def close(self) -> None:
         hosts = self._step.hosts
-        self._shared.debugger.forget(self._step)
+        self._debugger.forget(self._step)
         for ranks, (test, command) in group(self._leaks, tuple):
             self._attempt.warn(f"{test} left a process behind on {name_ranks(ranks, hosts)}: {command}")
         for test, errors in self._teardown_errors.items():
-            who, last_line = name_ranks({rank for rank, _ in errors}, hosts), errors[0][1].rpartition("\n")[2]
-            findings = alike(((rank, ("failed in teardown", error)) for rank, error in errors), hosts)
-            self._shared.results.problem(f"a fixture's teardown after {test} failed: {who}: {last_line}", findings)
+            who = name_ranks({rank for rank, _ in errors}, hosts)
+            last_line = errors[0][1].rpartition("\n")[2]
+            findings = grouped_findings(((rank, ("failed in teardown", error)) for rank, error in errors), hosts)
+            summary = f"a fixture's teardown after {test} failed: {who}: {last_line}"
+            self._attempt.record(Problem(Outcome.FAILED, summary, tuple(findings)))

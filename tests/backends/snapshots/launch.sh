@@ -3,5 +3,5 @@ for python in '/my env/bin/python' python3; do
         exec "$python" -I -S -X utf8 "${0%/*}/launcher.pyz" "$@"
     fi
 done
-echo "slurm-launch: there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
+echo "slurm-launch (usage-error, python): there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
 exit 4

@@ -1,4 +1,4 @@
-"""Switch off what the supervisor does once for all ranks, and part what ranks would share."""
+"""Switch off what the supervisor does once for all ranks, and give each rank its own of what they would share."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from typing import Any
 
 import pytest
 
-from .cache import part_ranks, take_over_cache
-from .channel import Channel, RankSpec, Wrapper
+from .cache import take_over_cache, use_per_rank_cache
+from .channel import Channel, HookWrapper, RankSpec
 
 _XDIST = "pytest-xdist cannot run under slurm-launch, which hands out the tests itself. Add `-n 0`, and use --worlds."
 _OWN_REPORTS = {"htmlpath": "--html", "json_report": "--json-report", "report_log": "--report-log"}
 
 
-class Takeover:
+class OptionOverrides:
     """Reads and changes pytest's options before anything has acted on them."""
 
     def __init__(self, channel: Channel, spec: RankSpec) -> None:
@@ -32,7 +32,7 @@ class Takeover:
         return str(os.path.abspath(os.path.expanduser(os.path.expandvars(path)))) if path else ""
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Wrapper:
+    def pytest_cmdline_main(self, config: pytest.Config) -> HookWrapper:
         option = config.option
         if getattr(option, "numprocesses", None) or getattr(option, "tx", None):
             self._channel.refuse(_XDIST)
@@ -55,14 +55,14 @@ class Takeover:
         cache = take_over_cache(config, self._channel, self._spec)
         verbosity = option.get("verbose", 0)
         least_duration = option.get("durations_min")
-        if least_duration is None:
+        if least_duration is None:  # Since pytest 8.4, -vv shows all only if --durations-min is not given.
             least_duration = 0.005 if verbosity < 2 else 0.0
         return {
             "maxfail": min(filter(None, (option["maxfail"], cache.get("stepwise"))), default=0),
             "collect_only": bool(option["collectonly"]),
-            "keep_going": bool(option["continue_on_collection_errors"]),
+            "continue_on_collection_errors": bool(option["continue_on_collection_errors"]),
             "uncaptured": option.get("capture", "no") in ("no", "tee-sys"),
-            "splitting": bool(option.get("splits") or option.get("group")),
+            "pytest_split_active": bool(option.get("splits") or option.get("group")),
             "junit_path": self.junit_path(config.option),
             "junit_prefix": option.get("junitprefix") or "",
             "rootdir": str(config.rootpath),
@@ -74,7 +74,7 @@ class Takeover:
             "durations": option.get("durations"),
             "durations_min": least_duration,
             "warnings": not option.get("disable_warnings"),
-            "unmerged": [flag for name, flag in _OWN_REPORTS.items() if option.get(name)],
+            "per_rank_report_flags": [flag for name, flag in _OWN_REPORTS.items() if option.get(name)],
             "cache": cache,
         }
 
@@ -99,7 +99,7 @@ class Takeover:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "launch(ranks, timeout, isolate, lock): how slurm-launch runs this test")
-        part_ranks(config, self._spec.rank)
+        use_per_rank_cache(config, self._spec.rank)
 
     def after_collection(self, config: pytest.Config) -> None:
         # --sw has chosen the tests. It would now stop this rank alone at a failure.

@@ -1,4 +1,4 @@
-"""Where the ranks of each role go, what part of a node they get, and how other roles find them. Pure."""
+"""Where the ranks of each role go, what part of a node they get, and how other roles find them."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from slurm_launch.core.step import Share
 from slurm_launch.rundir.spec import Role, Spec
 
 
-class Places:
+class Placement:
     """The roles on the allocation's nodes."""
 
     def __init__(self, spec: Spec, nodes: Sequence[str], address_of: Callable[[str], str]) -> None:

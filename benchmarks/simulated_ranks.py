@@ -35,7 +35,7 @@ for rank in range(size):
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     links.append(connection.makefile("rwb"))
     send(links[-1:], line("Hello", token=step["token"], step=step["name"], node=hosts[rank], rank=rank, size=size))
-collected = line("Collected", digest="d", mpi_size=size, settings={})
+collected = line("Collected", digest="d", mpi_size=size)
 send(links, line("Installed") + line("Released") + line("SessionStarted") + collected)
 for position in range(tests + 1):
     done = line("TryFinished", position=position, status="passed", duration=0.001, mpi_size=size)

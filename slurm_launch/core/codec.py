@@ -28,11 +28,7 @@ class Record:
         setattr(cls, "__match_args__", cls._fields)  # noqa: B010 - mypy forbids the assignment
 
     def __init__(self, *values: object, **named: object) -> None:
-        if values:
-            named.update(zip(self._fields, values, strict=False))
-        if not named.keys() >= self._required:
-            raise TypeError(f"it lacks {', '.join(self._required - named.keys())}")
-        self.__dict__ = named
+        vars(self).update(zip(self._fields, values, strict=False), **named)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
@@ -79,11 +75,29 @@ def _decoder(kind: Any) -> Decoder:
     if origin is types.UnionType and arguments[1:] == (type(None),):
         present = _decoder(arguments[0])
         return lambda data: None if data is None else present(data)
+    if isinstance(kind, type) and issubclass(kind, Record):
+        return record_decoder(kind)
     if hasattr(kind, "_fields"):
         fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
         return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
     if isinstance(kind, type) and issubclass(kind, Enum) and not issubclass(kind, str):
-        return lambda data: kind[data.upper()]
+        return {name.lower(): member for name, member in kind.__members__.items()}.__getitem__
     if isinstance(kind, type) and issubclass(kind, (int, float, str)):
         return cast(Decoder, kind)
     return lambda data: data
+
+
+def record_decoder(kind: type[Record]) -> Decoder:
+    """Every rank sends a record for each test, so this sets the fields directly, which is faster than `__init__`."""
+    fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
+
+    def decode_record(data: dict[str, Any]) -> Record:
+        if not data.keys() >= kind._required:
+            raise TypeError(f"it lacks {', '.join(kind._required - data.keys())}")
+        record = object.__new__(kind)
+        for name, item in data.items():
+            if name in fields:
+                setattr(record, name, fields[name](item))
+        return record
+
+    return decode_record

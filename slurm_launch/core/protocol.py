@@ -8,11 +8,13 @@ A client may belong to a later release than the supervisor that it calls. So `Vi
 """
 
 import json
+from functools import cache
 
-from slurm_launch.core.codec import Record, decode, encode
+from slurm_launch.core.codec import Decoder, Record, encode, record_decoder
 from slurm_launch.core.outcome import Fault, Outcome, Status
 
 MAX_MESSAGE = 1 << 20
+_from_json = json.JSONDecoder().raw_decode
 _TYPE_STARTS = len('{"type":"')
 
 
@@ -438,11 +440,17 @@ def is_for_plugin(line: bytes) -> bool:
     return issubclass(_KINDS[line[_TYPE_STARTS : line.index(b'"', _TYPE_STARTS)].decode()], PluginOrder)
 
 
+@cache
+def _decoder_for(name: str) -> Decoder:
+    return record_decoder(_KINDS[name])
+
+
 def parse(line: bytes) -> Message:
     try:
-        record = json.loads(line.decode())
-        return decode(_KINDS[record["type"]], record)
-    except (ValueError, TypeError, KeyError, RecursionError, OverflowError) as error:
+        record = _from_json(line.decode())[0]
+        message: Message = _decoder_for(record["type"])(record)
+        return message
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
         raise ProtocolError(f"not a message: {error}") from None
 
 

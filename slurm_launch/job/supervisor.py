@@ -7,7 +7,6 @@ import signal
 import traceback
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 
 from slurm_launch.backends import slurm_commands
 from slurm_launch.backends.base import Allocation
@@ -39,7 +38,6 @@ _SWEEP_TIMEOUT = 300.0
 _CONTAINER_REMOVAL = 120.0
 _LAUNCHER_TIMEOUT = 2.0
 _DISK_TIMEOUT = 600.0
-_LAUNCH_TIME = 0.4  # By then the first steps have usually been launched.
 _HURRIED = (Outcome.CANCELLED, Outcome.INFRASTRUCTURE, Outcome.TIME_LIMIT)
 
 
@@ -161,7 +159,7 @@ class Supervisor:
         try:
             try:
                 watchers = (self._watcher.watch(), self._limits.watch(), self._services.watch())
-                await first_to_end(self._keep_agents(), self._import_reports(), *watchers, self._run_judged_role())
+                await first_to_end(self._keep_agents(), *watchers, self._run_judged_role())
             except EndAttempt as ending:
                 return await self._pool.add_running_tests(ending.conclusion)
         except (LaunchError, OSError) as caught:
@@ -178,12 +176,6 @@ class Supervisor:
         await self._step_manager.start_agents()
         await for_ever()
 
-    async def _import_reports(self) -> None:
-        """Import them while the ranks start. Any earlier would delay srun, and any later the client."""
-        await asyncio.sleep(_LAUNCH_TIME)
-        await in_thread(partial(import_module, "slurm_launch.report.publish"))
-        await for_ever()
-
     async def _run_judged_role(self) -> None:
         await self._services.all_ready()
         if self._attempt.ledger.info.judges_pytest:
@@ -197,7 +189,7 @@ class Supervisor:
         if attempt.recorder.disk_error or attempt.ledger.retry_is_due or attempt.directory.ending():
             return False
         with suppress(OSError):  # The client tries again, and says what is wrong.
-            from slurm_launch.report.publish import publish
+            from slurm_launch.report.publish import publish  # Late, so that it does not delay the first srun.
 
             return not publish(verdict, attempt.run)
         return False

@@ -63,8 +63,8 @@ class RunLoop:
         config.pluginmanager.register(leaks, "slurm-launch-LeakWatch")
         RemotePdb.terminal = Terminal(self._channel, lambda: reporter.last_failure)
         settings = {"timeout": others.default_timeout, "unmarked_serial": others.unmarked_serial}
-        settings = {**settings, **self._overrides.settings} if self._spec.rank == 0 else {}
-        self._channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), settings=settings)
+        of_first_rank = {"settings": {**settings, **self._overrides.settings}} if self._spec.rank == 0 else {}
+        self._channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), **of_first_rank)
         while (order := self._channel.receive("FinishSession", "ListItems", "RunTest"))["type"] != "FinishSession":
             if order["type"] == "ListItems":
                 self._collection.send_items(others, order["keywords"])

@@ -1,8 +1,8 @@
 """The supervisor's port. A caller is a stranger, with almost no room, until it sends the run's secret token."""
 
 import asyncio
-import hmac
 import socket
+from _operator import _compare_digest  # hmac's own fallback. Importing hmac would load OpenSSL, which takes 4 MB.
 from collections.abc import Callable
 from typing import cast
 
@@ -29,11 +29,15 @@ _PING = Ping().line()
 _buffer = memoryview(bytearray(1 << 16))  # Each read is parsed before the next, so all connections share it.
 
 
+def _ignore(message: Message) -> None:
+    pass
+
+
 class Peer(asyncio.BufferedProtocol):
     """One connection to the port: that of a rank's parent, a node agent or a client."""
 
     def __init__(self, port: "Port") -> None:
-        self.listener: Callable[[Message], None] = lambda message: None
+        self.listener: Callable[[Message], None] = _ignore
         self.admitted = False
         self.silent = 0.0  # Counted in the port's own turns, so a suspended job is not silent.
         self.disturbed_at = -1.0  # When it was last cut off, or stalled, for a while.
@@ -43,6 +47,7 @@ class Peer(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._transport.set_write_buffer_limits(_MAX_UNSENT)
         self._port.meet(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -55,31 +60,32 @@ class Peer(asyncio.BufferedProtocol):
             self.silent = 0.0
         try:
             for line in self._lines.feed(bytes(_buffer[:nbytes])):
-                if line:
-                    self._take(parse(line))
+                if not line:
+                    continue
+                message = parse(line)
+                if not self.admitted:
+                    self._port.admit(self, message)
+                    self._lines.limit = MAX_MESSAGE
+                elif not isinstance(message, Beat):
+                    self.listener(message)
+                elif message.stalled:
+                    self.disturbed_at = self._port.clock.now()
         except ProtocolError as error:
             if self.admitted:
                 self._port.debug(f"dropping a connection: {error}")
             self.drop()
-
-    def _take(self, message: Message) -> None:
-        if not self.admitted:
-            self._port.admit(self, message)
-            self._lines.limit = MAX_MESSAGE
-        elif not isinstance(message, Beat):
-            self.listener(message)
-        elif message.stalled:
-            self.disturbed_at = self._port.clock.now()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._port.forget(self)
         self.listener(ConnectionLost())
 
     def send(self, data: bytes) -> None:
-        if self._transport.get_write_buffer_size() > _MAX_UNSENT:
-            self.drop()
-        elif not self._transport.is_closing():
+        if not self._transport.is_closing():
             self._transport.write(data)
+
+    def pause_writing(self) -> None:
+        """asyncio calls this when the other side has left too much unread."""
+        self.drop()
 
     def close(self) -> None:
         """Close the connection once all that was sent has gone out."""
@@ -132,7 +138,7 @@ class Port:
             oldest.drop()
 
     def admit(self, peer: Peer, message: Message) -> None:
-        if not isinstance(message, Hello | Visit) or not hmac.compare_digest(message.token.encode(), self._token):
+        if not isinstance(message, Hello | Visit) or not _compare_digest(message.token.encode(), self._token):
             raise ProtocolError("no token")
         self._strangers.pop(peer, None)
         self._peers.add(peer)

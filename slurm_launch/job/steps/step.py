@@ -145,6 +145,8 @@ class Step:
         match message:
             case protocol.TryFinished():  # The commonest by far.
                 self.inbox.append((rank, message))
+                if len(self.inbox) > 1:
+                    return  # The world's task has been woken already.
             case protocol.Installed():
                 self._installed.add(rank)
                 self._count(StepPhase.INSTALLED, rank)

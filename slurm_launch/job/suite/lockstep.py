@@ -45,9 +45,16 @@ class Lockstep:
     def handle(self, rank: int, message: protocol.Message, now: float) -> None:
         if self.incident or rank in self.exits:
             return
+        # With --no-lockstep, a rank may report on a test that the world has given up.
         match message:
-            case protocol.TryFinished() | protocol.PhaseReport() | protocol.CallPassed() | protocol.FunctionTimeout():
-                self._on_report(rank, message, now)
+            case protocol.TryFinished() if test := self.tests.get(message.position):
+                test.add_finish(rank, message)
+            case protocol.PhaseReport() if test := self.tests.get(message.position):
+                test.add_phase_report(rank, message, now)
+            case protocol.CallPassed() if test := self.tests.get(message.position):
+                test.called.add(rank)
+            case protocol.FunctionTimeout() if test := self.tests.get(message.position):
+                test.limit_function(rank, message.seconds, now)
             case protocol.Exited(code):
                 self._on_exited(rank, code, now)
             case protocol.ConnectionLost():
@@ -58,25 +65,6 @@ class Lockstep:
                 self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
             case _ if rank in self._session_of:
                 self._on_progress(rank, self._session_of[rank], message, now)
-
-    def _on_report(
-        self,
-        rank: int,
-        report: protocol.TryFinished | protocol.PhaseReport | protocol.CallPassed | protocol.FunctionTimeout,
-        now: float,
-    ) -> None:
-        test = self.tests.get(report.position)
-        if not test:  # With --no-lockstep, a rank may have run ahead of the order to finish.
-            return
-        match report:
-            case protocol.TryFinished():
-                test.add_finish(rank, report)
-            case protocol.PhaseReport():
-                test.add_phase_report(rank, report, now)
-            case protocol.CallPassed():
-                test.called.add(rank)
-            case protocol.FunctionTimeout(seconds=seconds):
-                test.limit_function(rank, seconds, now)
 
     def _on_session_started(self, rank: int, now: float) -> None:
         last = self._session_of.get(rank)

@@ -14,7 +14,6 @@ A world's life, as the scheduler is told of it:
     release_slots     the next claims on its slots get them
 """
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -98,7 +97,7 @@ class Scheduler:
         self.hosts = hosts
         self._limit = limit or len(hosts)
         self._in_order = limit == 1
-        self._claims: list[deque[ScheduledWorld]] = [deque() for _ in hosts]
+        self._claims: list[list[ScheduledWorld]] = [[] for _ in hosts]  # On each slot, the oldest first.
         self._free = set(range(len(hosts)))  # No world is going to run more tests there.
         self._soon_free: set[int] = set()  # Offered by a world that is near its end.
         self._demands: dict[WorldKind, _Demand] = {}

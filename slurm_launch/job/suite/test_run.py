@@ -50,10 +50,14 @@ class TestRun:
 
     def add_finish(self, rank: int, done: TryFinished) -> None:
         self.done[rank] = done
-        self._longest = max(self._longest, done.duration)
-        self._all_passed = self._all_passed and done.status is Status.PASSED
-        self.shared_tmp = self.shared_tmp or done.shared_tmp
-        if self._unreported.pop(rank, None):
+        if done.duration > self._longest:
+            self._longest = done.duration
+        if done.status is not Status.PASSED:
+            self._all_passed = False
+        if done.shared_tmp:
+            self.shared_tmp = done.shared_tmp
+        if rank in self._unreported:
+            del self._unreported[rank]
             self._swallowed = True
 
     def limit_function(self, rank: int, seconds: float, now: float) -> None:

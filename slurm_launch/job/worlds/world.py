@@ -87,19 +87,21 @@ class World:
 
     async def _until(self, condition: Callable[[], object], deadline: Callable[[], float] = lambda: NEVER) -> bool:
         """Handle the ranks' messages until the condition holds. Returns False if the deadline passes first."""
-        inbox, lockstep = self._step.inbox, self.lockstep
+        inbox, lockstep, now = self._step.inbox, self.lockstep, self._clock.now()
         while not condition():
             if inbox:
                 rank, message = inbox.popleft()
-                lockstep.handle(rank, message, self._clock.now())
+                lockstep.handle(rank, message, now)
                 if lockstep.incident:
                     raise WorldFailed(lockstep.incident)
-                if not isinstance(message, protocol.TryFinished):
-                    await self._side_messages.handle(rank, message)
-            elif self._clock.now() >= (end := deadline()):
+                if isinstance(message, protocol.TryFinished):
+                    continue
+                await self._side_messages.handle(rank, message)
+            elif now >= (end := deadline()):
                 return False
             else:
                 await self._clock.wait(self._step.changes, end)
+            now = self._clock.now()
         return True
 
     async def _within(self, seconds: float, condition: Callable[[], object]) -> bool:

@@ -51,6 +51,7 @@ def side_by_side(site, rounds, *commands, env=None):
 
 def allocate(site, *shape):
     """The variables of a job that stays for as long as the cluster does."""
+    (site.dir / "job.env").unlink(missing_ok=True)
     site.write("hold.sh", "#!/bin/sh\nenv | grep ^SLURM_ > job.tmp; mv job.tmp job.env; sleep 3600")
     site.spawn("salloc", *shape, "./hold.sh")
     while not (site.dir / "job.env").exists():
@@ -58,9 +59,13 @@ def allocate(site, *shape):
     return dict(line.split("=", 1) for line in (site.dir / "job.env").read_text().splitlines())
 
 
-def in_allocation(site):
+def mpi4py_suite(site):
     shutil.copytree(supplies.mpi4py_tests(), site.dir / "test")
-    suite = ["pytest", *(f"test/test_{name}.py" for name in ("cco_obj", "p2p_obj", "comm", "group"))]
+    return ["pytest", *(f"test/test_{name}.py" for name in ("cco_obj", "p2p_obj", "comm", "group"))]
+
+
+def in_allocation(site):
+    suite = mpi4py_suite(site)
     bare, ours, unforked = side_by_side(
         site,
         21,

@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections import Counter
-from pathlib import Path
 from unittest import mock
 
 from benchmarks.overhead import LEAN, SMALL, timed
@@ -13,6 +12,7 @@ from slurm_launch.node.identity import Identity
 from slurm_launch.rank.barrier import Barrier
 from slurm_launch.rank.markers import MarkerDirectory
 from tests.site import TWO_BY_TWO
+from tests.supplies import CHECKOUT
 
 
 def _count_barrier(directory, size):
@@ -54,18 +54,22 @@ def barrier_operations(site):
         yield f"{kind}: {found} ranks: {counts[1024][kind] / counts[64][kind]:.1f}x for 16x the ranks (target: linear)"
 
 
+def simulate_ranks(site, ranks, tests, product=None, checkout=CHECKOUT):
+    """The supervisor's milliseconds a test, its megabytes up to the last test, and its CPU time."""
+    site.write("bin/mpiexec", f'#!/bin/sh\nexec {sys.executable} {checkout}/benchmarks/simulated_ranks.py "$@"')
+    env = {"TESTS": str(tests), "PATH": f"{site.dir}/bin:{product or site.bin}:{site.env['PATH']}"}
+    run = site.start("--", "pytest", shape=("-N8", f"-n{ranks}"), env=env).wait(0, timeout=900)
+    assert run.counts == {"passed": tests}
+    measured = json.loads((site.dir / "measured.json").read_text())
+    each = 1000 * (run.events("Judged")[-1]["at"] - run.events("Running")[0]["at"]) / tests
+    return each, measured["megabytes"], measured["cpu"]
+
+
 def supervisor(site):
-    simulator = Path(__file__).with_name("simulated_ranks.py")
-    site.write("bin/mpiexec", f'#!/bin/sh\nexec {sys.executable} {simulator} "$@"')
-    site.env["PATH"] = f"{site.dir}/bin:{site.env['PATH']}"
     costs = {}
     for ranks, tests in ((256, 1000), (1024, 250), (1024, 1000)):
-        run = site.start("--", "pytest", shape=("-N8", f"-n{ranks}"), env={"TESTS": str(tests)}).wait(0, timeout=900)
-        assert run.counts == {"passed": tests}
-        measured = json.loads((site.dir / "measured.json").read_text())
-        costs[ranks, tests] = measured["cpu"]
-        each = 1000 * (run.events("Judged")[-1]["at"] - run.events("Running")[0]["at"]) / tests
-        yield f"{ranks} ranks, {tests} tests: {each:.1f} ms a test, {measured['megabytes']:.0f} MB (targets: 100 ms, 300 MB)"
+        each, megabytes, costs[ranks, tests] = simulate_ranks(site, ranks, tests)
+        yield f"{ranks} ranks, {tests} tests: {each:.1f} ms a test, {megabytes:.0f} MB (targets: 100 ms, 300 MB)"
     ranks, tests = (costs[1024, 1000] / costs[smaller] for smaller in ((256, 1000), (1024, 250)))
     yield f"its CPU time is {ranks:.1f}x for 4x the ranks, and {tests:.1f}x for 4x the tests (target: linear)"
 

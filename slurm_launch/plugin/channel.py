@@ -14,6 +14,7 @@ from typing import Any
 
 HookWrapper = Generator[None, Any, None]
 Order = dict[str, Any]
+_SPIN = 0.001  # Seconds.
 
 # Hooks run while a test's mocks are in force. Held here, these are out of the reach of monkeypatch, and
 # of pyfakefs and freezegun, which replace what they find among a module's globals.
@@ -21,6 +22,7 @@ real = SimpleNamespace(
     **{name: getattr(os, name) for name in ("read", "write", "open", "close", "pread", "fstat", "mkdir", "_exit")},
     clock=time.clock_gettime,
     sleep=time.sleep,
+    sched_yield=os.sched_yield,
     encode=json.JSONEncoder().encode,
     decode=json.JSONDecoder().decode,
     socket=socket.socket,
@@ -113,7 +115,9 @@ class Channel:
     def receive(self, *kinds: str) -> Order:
         """The oldest order of the first of these kinds that has come. Others wait for their turn."""
         mpi = live_mpi()
-        if self._orders and self._poll.poll(0):
+        if not self._orders:
+            self._spin()
+        elif self._poll.poll(0):
             self._read()
         while True:
             for kind in kinds:
@@ -125,6 +129,12 @@ class Channel:
             else:
                 # A peer's Bsend, Isend or RMA may need this rank to make progress.
                 mpi.COMM_SELF.Iprobe()
+
+    def _spin(self) -> None:
+        """The next test is usually ordered at once, and a CPU that has gone idle is slow to wake."""
+        end = real.clock(time.CLOCK_MONOTONIC) + _SPIN
+        while not self._poll.poll(0) and real.clock(time.CLOCK_MONOTONIC) < end:
+            real.sched_yield()
 
     def _read(self) -> None:
         data = real.read(self._descriptor, 65536)

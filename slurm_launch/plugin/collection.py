@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import threading
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,8 @@ _CHUNK = 200_000
 def _short_id(text: str) -> str:
     if len(text) <= _MAX_ID:
         return text
+    import hashlib
+
     return f"{text[: _MAX_ID - 20]}...{hashlib.sha256(ascii(text).encode()).hexdigest()[:12]}]"
 
 
@@ -127,7 +129,9 @@ class Collection:
 
     def digest(self) -> str:
         ids = [*map(self.id_of, self.items), *(module["id"] for module in self._skipped_modules)]
-        return hashlib.sha256("\0".join(ids).encode(errors="replace")).hexdigest()
+        data = "\0".join(ids).encode(errors="replace")
+        # Checksums are enough against accidents, and hashlib would cost every rank 4 ms.
+        return f"{len(data)}-{zlib.crc32(data):08x}-{zlib.adler32(data):08x}"
 
     def send_items(self, others: OtherPlugins, keywords: bool) -> None:
         chunk, size = [], 0

@@ -14,6 +14,7 @@ from slurm_launch.rundir.events import CANCELLED, Concluded, Queued
 
 _LISTING_INTERVAL = 0.2
 _STALL = 1.0  # A listing that takes longer stops the clock.
+_FIRST_QUESTION = 0.4  # Not while the first steps are being launched.
 _ASK_AGAIN = 300.0  # A limit can be changed while the job runs.
 _ASK_AGAIN_SOON = 10.0
 
@@ -80,6 +81,8 @@ class Limits:
     async def _watch_time(self) -> None:
         """Slurm is asked once more just before the end, since a suspension or an operator may have moved it."""
         attempt, answered = self._attempt, False
+        if not attempt.ledger.info.is_batch_job:  # Even the shortest batch job reports how long it was queued.
+            await asyncio.sleep(_FIRST_QUESTION)
         while True:
             question = asyncio.ensure_future(in_thread(attempt.allocation.status))
             await asyncio.wait([question], timeout=min(max(self._time_up - time.monotonic(), 2.0), _ASK_AGAIN))

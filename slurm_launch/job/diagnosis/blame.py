@@ -19,7 +19,7 @@ class ClusterState(NamedTuple):
     """The evidence on the cluster.
 
     A new kind of fault is a field here, and a rule: in `cluster_fault` if the job must be submitted again, or in
-    `blame` if it is enough to run the test again.
+    `passing_fault` if it is enough to run the test again.
     """
 
     node_count: int
@@ -83,8 +83,7 @@ class BlameDecision(NamedTuple):
 def blame(cluster: ClusterState, failed: FailedTry) -> BlameDecision:
     if ending := cluster_fault(cluster):
         return BlameDecision(Blame.CLUSTER, ending.reason, ending)
-    if cluster.disturbed:
-        reason = f"{name_some(cluster.disturbed)} was cut off, or waited for the shared filesystem"
+    if reason := passing_fault(cluster):
         if failed.cluster_retries < MAX_CLUSTER_RETRIES:
             return BlameDecision(Blame.CLUSTER, reason)
         return BlameDecision(Blame.CLUSTER, reason, _infrastructure(f"again and again, {reason}"))
@@ -94,6 +93,13 @@ def blame(cluster: ClusterState, failed: FailedTry) -> BlameDecision:
     if failed.suspect and not failed.independent:
         return BlameDecision(Blame.EARLIER_TEST, f"{failed.suspect}, which may have left a stray message")
     return BlameDecision(Blame.TEST)
+
+
+def passing_fault(cluster: ClusterState) -> str:
+    """A fault that is over, so that it is enough to run the test again."""
+    if cluster.disturbed:
+        return f"{name_some(cluster.disturbed)} was cut off, or waited for the shared filesystem"
+    return ""
 
 
 def cluster_fault(cluster: ClusterState) -> Concluded | None:

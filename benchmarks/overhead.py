@@ -51,7 +51,6 @@ def side_by_side(site, rounds, *commands, env=None):
 
 def allocate(site, *shape):
     """The variables of a job that stays for as long as the cluster does."""
-    (site.dir / "job.env").unlink(missing_ok=True)
     site.write("hold.sh", "#!/bin/sh\nenv | grep ^SLURM_ > job.tmp; mv job.tmp job.env; sleep 3600")
     site.spawn("salloc", *shape, "./hold.sh")
     while not (site.dir / "job.env").exists():

@@ -38,16 +38,22 @@ def _comparer(site):
     return compare
 
 
-def release_overhead(site):
+def release_in_allocation(site):
+    words = ("run", "--in-allocation", "--", *mpi4py_suite(site))
+    yield _comparer(site)("in_allocation", 41, *words, env=allocate(site, "-N2"))
+
+
+def release_lockstep(site):
+    site.mpi_tests(SMALL.format(1000))
+    yield _comparer(site)("lockstep", 15, "run", "--in-allocation", "--", "pytest", env=allocate(site, *TWO_BY_TWO))
+
+
+def release_submitted(site):
+    """The largest suite comes last, because its ids stay in pytest's cache."""
     compare = _comparer(site)
-    for name, tests, rounds in (("submit_to_exit", 20, 20), ("true_verdict", 200, 20), ("many_tests", 20_000, 3)):
+    for name, tests, rounds in (("submit_to_exit", 20, 20), ("true_verdict", 200, 20), ("many_tests", 20_000, 2)):
         site.mpi_tests(SMALL.format(tests))
         yield compare(name, rounds, "run", *TWO_BY_TWO, "--", "pytest", average=mean, scatter=1)
-    site.mpi_tests(SMALL.format(1000))
-    job = allocate(site, *TWO_BY_TWO)
-    yield compare("lockstep", 15, "run", "--in-allocation", "--", "pytest", env=job)
-    site.cluster.check("head", "scancel", job["SLURM_JOB_ID"])
-    yield compare("in_allocation", 41, "run", "--in-allocation", "--", *mpi4py_suite(site), env=allocate(site, "-N2"))
 
 
 def release_exec(site):

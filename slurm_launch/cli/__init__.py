@@ -1,6 +1,5 @@
 """Arguments in, exit code out. Only the command that was asked for is imported."""
 
-import gc
 import os
 import signal
 import sys
@@ -67,7 +66,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def program() -> NoReturn:
     """`main` for a process that is ours alone, and so may fork, and skip work that every rank would pay for."""
-    gc.set_threshold(50000)
     _fill_closed_streams()
     leave(_dispatch(sys.argv[1:], _COMMANDS | {"run": "run.run_forking", "rerun": "run.rerun_forking"}))
 

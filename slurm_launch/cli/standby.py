@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from slurm_launch import report
 from slurm_launch.backends.local import process_ref
 from slurm_launch.cli import leave, main
 from slurm_launch.cli.internal import import_supervisor
@@ -46,6 +47,8 @@ def _stand_by(attempt: AttemptDir, waiting: int) -> NoReturn:
         _import_ahead()
         if os.read(0, 1):
             redirect(os.open(attempt.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+            # The report's modules are imported at the end, and by then the installation may have changed.
+            report.__path__ = [f"{attempt.run.launcher}/slurm_launch/report"]
             leave(main(attempt.supervisor_arguments))
     finally:
         os._exit(1)

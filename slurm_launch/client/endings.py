@@ -6,7 +6,7 @@ from typing import NamedTuple
 from slurm_launch.backends.base import JobStatus, Phase
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.logged_error import last_logged_error
-from slurm_launch.core.outcome import Fault, Outcome
+from slurm_launch.core.outcome import Fault, LaunchError, Outcome, UsageError
 from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import CANCELLED, Concluded, Finding
 
@@ -57,7 +57,7 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
     if log is None and status.state == "FAILED":
         reason = f"the job could not write its log: {run_dir} must be shared with the nodes, and writable there"
         return Concluded(Outcome.USAGE_ERROR, reason, fault=Fault.NOT_SHARED)
-    if error := last_logged_error(log or ""):
+    if error := last_logged_error(log or "") or _error_of_an_earlier_release(log or ""):
         return Concluded(error.outcome, str(error), findings, fault=error.fault)
     if status.state == "FAILED" or (log and not status.state):
         return Concluded(
@@ -67,6 +67,15 @@ def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log:
             fault=Fault.PYTHON,
         )
     return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost before it began{state}", findings, retry=True)
+
+
+def _error_of_an_earlier_release(log: str) -> LaunchError | None:
+    """Those logged no kind, so for a run that one of them has staged only the words are left."""
+    last = log.rpartition("\n")[2]
+    if not last.startswith("slurm-launch: "):
+        return None
+    reason = last.removeprefix("slurm-launch: ")
+    return UsageError(reason, Fault.PYTHON) if "--python" in reason else LaunchError(Outcome.INFRASTRUCTURE, reason)
 
 
 def ending_after_cancel(conclusion: Concluded | None) -> Concluded:

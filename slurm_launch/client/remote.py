@@ -22,6 +22,7 @@ from slurm_launch.report.ledger import Ledger
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir, read_record
 
 MAX_TREE_BYTES = 20 << 30
+MAX_TMP_BYTES = 1 << 30  # Of the shared_tmp_paths that failed tests have left.
 _IDLE_PULSE = 60.0
 _FIRST_CONTACT = 5.0  # A host that has never answered is more likely misspelt than restarting.
 _NEVER_COPIED = (".git", ".hg", DEFAULT_PARENT, "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".tox")
@@ -51,10 +52,17 @@ if not os.path.isdir(home):
 """
 _PACK = """
 import tarfile
-run = sys.argv[1] + "/run"
+run, room = sys.argv[1] + "/run", int(sys.argv[2])
+def within_limit(member):
+    global room
+    needed = os.R_OK | os.X_OK if member.isdir() else os.R_OK
+    if member.size > room or not os.access(os.path.join(run, member.name), needed):
+        return None
+    room -= member.size
+    return member
 with tarfile.open(fileobj=sys.stdout.buffer, mode="w|gz") as archive:
     for name in set(os.listdir(run)) & {"attempts", "logs", "artifacts", "tmp"}:
-        archive.add(os.path.join(run, name), name)
+        archive.add(os.path.join(run, name), name, filter=within_limit if name == "tmp" else None)
 """
 _REMOVE = "import shutil; os.path.isdir(sys.argv[1]) and shutil.rmtree(sys.argv[1])"
 
@@ -162,8 +170,8 @@ class RemoteRun:
             ) from None
 
     def _bring_back(self, code: int) -> Ledger:
-        run = self._run
-        with self._ssh.script(_PACK, self._home) as answer, tarfile.open(fileobj=answer, mode="r|gz") as archive:
+        run, answer = self._run, self._ssh.script(_PACK, self._home, str(MAX_TMP_BYTES))
+        with answer, tarfile.open(fileobj=answer, mode="r|gz") as archive:
             for member in archive:
                 name = PurePosixPath(member.name)
                 content = member.isfile() and archive.extractfile(member)

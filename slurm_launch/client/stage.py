@@ -25,8 +25,8 @@ if sys.version_info < (3, 11):
     found = (sys.executable, os.uname()[1]) + tuple(sys.version_info[:2])
     sys.stderr.write("{_NO_PYTHON}%s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
     sys.exit(4)
-from slurm_launch.cli import program
-program()
+from slurm_launch.__main__ import start
+start()
 """
 # -I -S: slurm-launch takes nothing from the environment of the tests.
 _LAUNCH = """for python in {pythons}; do

@@ -193,9 +193,6 @@ class EntryOptions(Options):
         "create a virtual environment on each node, and pip-install this file into it",
         Trait.COMMON | Trait.FILE | Trait.SETUP,
     )
-    install_key = repeated(
-        non_empty, "FILE", "reuse the install in later jobs while this file is unchanged", Trait.FILE | Trait.SETUP
-    )
     install_timeout = Option(
         limit,
         "45m",
@@ -213,6 +210,9 @@ class EntryOptions(Options):
     )
     source = optional(
         non_empty, "FILE", "shell lines that every rank runs first, under `set -e`", Trait.FILE | Trait.SETUP
+    )
+    install_key = repeated(
+        non_empty, "FILE", "reuse the install in later jobs while this file is unchanged", Trait.FILE | Trait.SETUP
     )
     env = repeated(
         assignment,

@@ -4,6 +4,7 @@ import asyncio
 import os
 import resource
 import signal
+import sys
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -51,7 +52,9 @@ def supervise(directory: AttemptDir) -> Outcome:
         return directory.end(Concluded(error.outcome, str(error))).outcome
     job = allocation.job if batch else process_ref(os.getpid())
     if directory.bind(job).id != job.id or directory.ending():
-        raise LaunchError(Outcome.CANCELLED, "this attempt has ended, or belongs to another job")
+        # Not as an error, because the job that the attempt belongs to has the same log.
+        print("this attempt has ended, or belongs to another job", file=sys.stderr)
+        return Outcome.CANCELLED
     ledger.read()
     processes.adopt_orphans()
     restart = int(os.environ.get("SLURM_RESTART_COUNT", 0)) if batch else 0
@@ -188,7 +191,7 @@ class Supervisor:
         # A result means that the run is over, so none is written if a retry is due or a client has ended the attempt.
         if attempt.recorder.disk_error or attempt.ledger.retry_is_due or attempt.directory.ending():
             return False
-        with suppress(OSError):  # The client tries again, and says what is wrong.
+        with suppress(Exception):  # The client tries again, and says what is wrong.
             from slurm_launch.report.publish import publish  # Late, so that it does not delay the first srun.
 
             return not publish(verdict, attempt.run)

@@ -16,10 +16,10 @@ def enter_wrapper(step_file: str, launch_script: str) -> NoReturn:
     step = StepSpec.read(step_file)
     options, identity = RoleOptions(step.given), identify(os.environ)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
-    setup = node_dir.job_entry(step.job_key)
-    node_dir.hold(setup)
+    entry = node_dir.job_entry(step.job_key)
+    node_dir.hold(entry)
     env = {**os.environ, NODE_ROOT: node_dir.root}
-    saved = os.path.join(setup, f"{step.name}-rank{identity.rank}.env")
+    saved = os.path.join(entry, f"{step.name}-rank{identity.rank}.env")
     with open(saved, "w") as file:
         json.dump({name: env[name] for name in carried_into_container(env)}, file)
     run_dir = os.path.dirname(os.path.dirname(step_file))

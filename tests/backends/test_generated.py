@@ -91,6 +91,12 @@ def test_an_error_in_the_jobs_log_keeps_its_kind_whatever_its_words(error):
     assert (ending.outcome, ending.reason, ending.fault) == (error.outcome, str(error), error.fault)
 
 
+def test_the_log_of_a_job_that_an_earlier_release_staged_is_still_understood():
+    lines = ("slurm-launch: cannot use journal-0.jsonl: No space left", "slurm-launch: name a Python with --python")
+    endings = [ending_of(None, False, JobStatus(Phase.ENDED, "FAILED"), line, "run") for line in lines]
+    assert [ending.outcome for ending in endings] == [Outcome.INFRASTRUCTURE, Outcome.USAGE_ERROR]
+
+
 def test_the_controller_is_asked_ever_less_often():
     moments = list(
         accumulate(range(200), lambda elapsed, question: elapsed + pause_before(question, elapsed), initial=0)

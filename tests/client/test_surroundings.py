@@ -14,6 +14,7 @@ from slurm_launch.client.interrupts import Interrupts
 from slurm_launch.client.watcher import RunWatcher
 from slurm_launch.rundir.paths import RunDir
 from tests.cluster.harness import until
+from tests.supplies import copy_project
 
 WAITS = ("--mpi=none", "--", "sh", "-c", "echo up; until [ -e go ]; do sleep 0.05; done")
 
@@ -100,3 +101,10 @@ def test_an_idle_client_is_quiet_and_keeps_its_lease(local, monkeypatch):
     local.tool("attach")
     assert 1 < sum(at > 5 for at in calls) / 100 < 18
     assert 5 <= len(leases) <= 7
+
+
+def test_a_run_is_reported_though_slurm_launch_is_removed_while_it_runs(local):
+    copy_project(installed := local.dir / "installed")
+    local.plain_tests(f"import shutil\ndef test_it(): shutil.rmtree({str(installed)!r})")
+    run = local.run("--mpi=none", "--", "pytest", "test_it.py", shape=(), env={"PYTHONPATH": str(installed)})
+    assert run.events("Closed")[0]["reported"]

@@ -36,7 +36,14 @@ def test_a_dropped_connection_costs_no_second_job(agent, sshd):
 
 
 def test_attach_replaces_the_result_of_a_client_that_gave_up_and_brings_back_shared_tmp_path(agent):
-    agent.mpi_tests("def test_fails(shared_tmp_path): (shared_tmp_path / 'clue').touch(); assert False")
+    agent.mpi_tests(
+        """
+        def test_fails(shared_tmp_path):
+            (shared_tmp_path / "clue").touch()
+            (shared_tmp_path / f"unreadable{rank}").touch(0)
+            assert False
+        """
+    )
     run = agent.start(*SSH, "--detach", "--", "pytest").wait(0)
     (run.dir / "result.json").write_text('{"exit_code": 12}')  # As after an outage that outlasts the client.
     agent.tool("attach", run.dir, expect=1)

@@ -136,7 +136,7 @@ class Ranks:
         await asyncio.sleep(9999 if end == "hang-at-start" else START)
         items = [p.Item(f"t{test}", ranks=suite.sizes.get(test, 0)) for test in range(suite.tests)]
         items += [p.Item(f"only{rank}")] * (end == "other-tests")
-        cut_off = end == "collection-cut-off" and step.request.first
+        cut_off = end == "collection-cut-off" and self.lives[step.name][0] < START / 2
         if cut_off:
             self.agents[step.hosts[rank]].disturbed_at = self.attempt.clock.now()
         if cut_off or end == "collection-error":

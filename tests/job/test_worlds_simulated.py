@@ -98,10 +98,9 @@ def test_a_failure_in_a_suspect_world_is_confirmed_in_a_fresh_one(before):
     assert [retried.blame for retried in verdict.ledgers[0].retried["t1"]] == [Blame.EARLIER_TEST]
 
 
-@pytest.mark.parametrize("end", ["collection-error", "teardown-error"])
-def test_an_error_outside_the_tests_is_blamed_like_a_failed_test(end):
-    sound, _ = simulate(Suite(2, 2, ends={1: end}))
-    full, _ = simulate(Suite(2, 2, ends={1: end}, disk_trouble="the disk of /tmp is full"))
+def test_an_error_in_collection_is_blamed_like_a_failed_test():
+    sound, _ = simulate(Suite(2, 2, ends={1: "collection-error"}))
+    full, _ = simulate(Suite(2, 2, ends={1: "collection-error"}, disk_trouble="the disk of /tmp is full"))
     assert (sound.outcome, full.outcome) == (Outcome.FAILED, Outcome.INFRASTRUCTURE)
     assert full.ledgers[0].last.conclusion.retry and not full.ledgers[0].problems and not full.failures
 
@@ -109,6 +108,16 @@ def test_an_error_outside_the_tests_is_blamed_like_a_failed_test(end):
 def test_a_collection_that_fails_while_a_node_is_cut_off_is_made_again():
     verdict, ranks = simulate(Suite(2, 2, ends={1: "collection-cut-off"}))
     assert (verdict.outcome, verdict.counts["passed"], len(ranks.lives)) == (Outcome.PASSED, 2, 2)
+
+
+def test_one_stall_that_many_worlds_meet_in_collection_costs_no_attempt():
+    verdict, _ = simulate(Suite(6, 12, ends={0: "collection-cut-off"}, options={"worlds": "auto", "test-ranks": "1"}))
+    assert (verdict.outcome, verdict.counts["passed"]) == (Outcome.PASSED, 12)
+
+
+def test_a_teardown_that_cannot_be_repeated_counts_whatever_the_cluster_did():
+    verdict, _ = simulate(Suite(2, 2, ends={1: "teardown-error"}, disk_trouble="the disk of /tmp is full"))
+    assert verdict.outcome is Outcome.FAILED and "teardown" in verdict.cause
 
 
 def test_only_the_test_that_failed_runs_again_and_only_as_often_as_allowed():

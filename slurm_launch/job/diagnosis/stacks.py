@@ -27,8 +27,8 @@ class Stacks:
     ) -> None:
         self._hosts = hosts
         self._snapshots = {rank: snapshots.get(rank, Snapshot()) for rank in ranks}
-        placement = ((rank, _place(snapshot, codes.get(rank))) for rank, snapshot in self._snapshots.items())
-        self.groups = sorted(group(placement, tuple), key=lambda same: len(same[0]))
+        places = ((rank, _place(snapshot, codes.get(rank))) for rank, snapshot in self._snapshots.items())
+        self.groups = sorted(group(places, tuple), key=lambda same: len(same[0]))
 
     def odd_one(self) -> str:
         if len(self.groups) < 2 or len(self.groups[0][0]) == len(self.groups[1][0]):

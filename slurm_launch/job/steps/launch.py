@@ -1,7 +1,6 @@
 """From a step's request to its file and its srun."""
 
 import os
-import shlex
 
 from slurm_launch.backends.base import LaunchRequest
 from slurm_launch.core.codec import encode
@@ -53,7 +52,7 @@ class StepLauncher:
             token=attempt.spec.token,
             heartbeat_timeout=attempt.options.heartbeat_timeout,
             given=given,
-            image=options.container_image or shlex.join(options.wrapper or ()),
+            image=options.container_image or str(role.given.get(RoleOptions.wrapper.key, "")),
             directory=info.directory,
             keep_workdir=any(word.startswith("--container-workdir") for word in options.srun_arg),
             command=tuple(map(fill_in, role.command)),

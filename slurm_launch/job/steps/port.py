@@ -138,7 +138,9 @@ class Port:
             oldest.drop()
 
     def admit(self, peer: Peer, message: Message) -> None:
-        if not isinstance(message, Hello | Visit) or not _compare_digest(message.token.encode(), self._token):
+        if not isinstance(message, Hello | Visit) or not _compare_digest(
+            message.token.encode(errors="replace"), self._token
+        ):
             raise ProtocolError("no token")
         self._strangers.pop(peer, None)
         self._peers.add(peer)

@@ -16,7 +16,7 @@ class Results:
     def __init__(self, ledger: Ledger, reruns: int, record: Callable[[Event], None]) -> None:
         self.maxfail = 0
         self.failures = sum(judged.status.red for judged in ledger.judged.values())
-        self.cluster_retries_outside_tests = 0  # How often the cluster was blamed for a failure in no test.
+        self.worlds_excused_at: list[float] = []  # When the cluster was blamed for a failure outside any test.
         self._ledger = ledger
         self._reruns = reruns
         self._record = record

@@ -148,13 +148,13 @@ class TestRun:
         return f"{name_ranks(ranks, self._hosts)}: {verb}{first.message}{also}"
 
     def findings(self) -> list[Finding]:
-        phase_reports, outputs = [], {}
+        entries, outputs = [], {}
         for rank, report in self.phase_reports:
             verb = "failed" if report.status.red else report.status.value
-            phase_reports.append((rank, (f"{verb} in {report.phase}", report.text or report.message)))
+            entries.append((rank, (f"{verb} in {report.phase}", report.text or report.message)))
             if report.output:
                 outputs[rank] = ("captured output", report.output)
-        return grouped_findings(phase_reports, self._hosts) + grouped_findings(sorted(outputs.items()), self._hosts)
+        return grouped_findings(entries, self._hosts) + grouped_findings(sorted(outputs.items()), self._hosts)
 
     def located(self, judged: Judged) -> Judged:
         """Add the line that failed, or else the line at which the test begins."""

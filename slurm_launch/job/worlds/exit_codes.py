@@ -56,6 +56,7 @@ async def _watch(attempt: Attempt, step: Step) -> Incident | None:
         code = step.exits[rank].code if rank in step.exits else None
         await clock.until(lambda: len(step.down) == len(step.hosts), step.changes, options.failure_grace)
         cause = Cause.CONNECTION_LOST if code is None else Cause.EXITED
+        # No rank is shown as stuck, since a command's ranks need not end together.
         return Incident(cause, Stage.TESTING, rank, code or 0, finished_ranks=frozenset(step.peers))
     if in_time:
         return None

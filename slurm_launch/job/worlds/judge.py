@@ -106,17 +106,20 @@ class Judge:
             self._dispatcher.put_back(case, fresh=True)
         return again
 
-    async def is_cluster_to_blame(self, what: str) -> bool:
-        """For an error outside any test, in a world that is still alive. A lasting fault ends the attempt."""
+    async def is_cluster_to_blame_for_collection(self) -> bool:
+        """Call this after errors in collection. If the cluster's fault lasts, it ends the attempt."""
         cluster = await self._watcher.inspect(bool(self._step.signalled), self._since)
-        return await self._is_excused(cluster, "", what)
+        return await self._is_excused(cluster, "", "failed to collect")
 
     async def _is_excused(self, cluster: ClusterState, external_kill: str, what: str) -> bool:
-        failed = FailedTry(external_kill, cluster_retries=self._results.cluster_retries_outside_tests)
-        decision = await self._assign_blame(cluster, failed, f"it {what}")
+        """Whether the cluster is to blame for a failure outside any test, so that a new world may try again."""
+        excused_at = self._results.worlds_excused_at
+        earlier = sum(moment <= self._since for moment in excused_at)
+        decision = await self._assign_blame(cluster, FailedTry(external_kill, cluster_retries=earlier), f"it {what}")
         if decision.blame is not Blame.CLUSTER:
             return False
-        self._results.cluster_retries_outside_tests += 1
+        if len(excused_at) == earlier:  # One fault counts once, however many worlds it has hit.
+            excused_at.append(self._attempt.clock.now())
         self._attempt.warn(f"step {self._step.name} {what}: {decision.reason}")
         return True
 

@@ -52,7 +52,6 @@ class SideMessages:
         self._sessions: dict[int, int] = {}  # Each rank's.
         self._leaks: list[tuple[int, tuple[str, str]]] = []
         self._teardown_errors: dict[str, list[tuple[int, str]]] = {}  # By the test before them.
-        self._excused_teardowns: set[str] = set()  # Likewise.
 
     async def handle(self, rank: int, message: protocol.Message) -> None:
         match message:
@@ -67,18 +66,11 @@ class SideMessages:
             case protocol.LeakedProcess(test, command):
                 self._leaks.append((rank, (test, command)))
             case protocol.TeardownFinished(error) if error:
-                await self._on_teardown_error(rank, error)
+                # No fault of the cluster's excuses it: its tests have their verdicts, so it would never run again.
+                self._teardown_errors.setdefault(self._judge.last_test, []).append((rank, error))
+                self._judge.suspect = f"a teardown after {self._judge.last_test} failed"
             case protocol.DebuggerEntered() | protocol.Said() | protocol.Resumed():
                 self._debugger.handle(self._step, rank, message)
-
-    async def _on_teardown_error(self, rank: int, error: str) -> None:
-        test = self._judge.last_test
-        self._judge.suspect = f"a teardown after {test} failed"
-        first_rank = test not in self._teardown_errors and test not in self._excused_teardowns
-        if first_rank and await self._judge.is_cluster_to_blame(f"failed in a teardown after {test}"):
-            self._excused_teardowns.add(test)
-        if test not in self._excused_teardowns:
-            self._teardown_errors.setdefault(test, []).append((rank, error))
 
     async def _send_cache(self, rank: int, caching: Caching) -> None:
         """Whoever asks first fixes it for all steps and attempts, so that they all select the same tests."""

@@ -140,7 +140,7 @@ class World:
         session.grace_from = None
         for rank, report in collection.reports.items():
             self._check_mpi_size(rank, report.mpi_size)
-        if collection.errors and await self.judge.is_cluster_to_blame("failed to collect"):
+        if collection.errors and await self.judge.is_cluster_to_blame_for_collection():
             return None
         first = collection.reports[0]
         self.judge.record_collection_errors(collection)

@@ -75,11 +75,11 @@ def clean(words: Sequence[str]) -> Outcome:
 
 
 def _clean_nodes(config: Config, own: CleanOptions, node_dir: str | None, console: Console) -> None:
-    passed_on = [
-        f"--older-than={own.older_than}",
-        *["--dry-run"] * own.dry_run,
-        *([f"--node-dir={node_dir}"] if node_dir else []),
-    ]
+    passed_on = [f"--older-than={own.older_than}"]
+    if own.dry_run:
+        passed_on.append("--dry-run")
+    if node_dir:
+        passed_on.append(f"--node-dir={node_dir}")
     request = _launcher_job(config, ["clean", *passed_on, "{logs}"], Trait.SETUP, {"mpi": "none"})
     verdict = run_quietly(request)
     if verdict.outcome is not Outcome.PASSED:

@@ -38,7 +38,12 @@ class Cleaner:
         except (OSError, LaunchError) as error:
             self._say(f"kept {path}: {error}")
             return
-        self._say(f"{'would remove' if self._dry_run else 'removed'} {path}" if removed else f"kept {path}: in use")
+        if not removed:
+            self._say(f"kept {path}: in use")
+        elif self._dry_run:
+            self._say(f"would remove {path}")
+        else:
+            self._say(f"removed {path}")
 
     def _remove(self, path: Path) -> bool:
         if not self._dry_run:

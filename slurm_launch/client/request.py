@@ -146,7 +146,8 @@ def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
         if isinstance(raw, bool):
             words.append(f"--{key}" if raw else opposite(key))
             continue
-        for value in [raw] if isinstance(raw, str) else raw:
+        values = [raw] if isinstance(raw, str) else raw
+        for value in values:
             words.append(f"--{key}={value.partition('=')[0] if key in secret else value}")
     return tuple(words)
 

@@ -30,7 +30,9 @@ def _one_way(directory: Path, name: str, first: bool, seen: Callable[[Path], boo
     arrived = wait_until(lambda: seen(awaited), _TIMEOUT, interval=0.002)
     if not first:
         pong.touch()
-    return timer.elapsed / (2 if seen is is_listed else 1) if arrived else None
+    if not arrived:
+        return None
+    return timer.elapsed / 2 if seen is is_listed else timer.elapsed
 
 
 def _filesystem(path: str) -> str:

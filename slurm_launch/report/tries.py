@@ -30,7 +30,9 @@ def _tries(start: AttemptState, judged_role: str) -> Iterator[tuple[str, str, fl
         if judged.waive:
             extra["waive"] = judged.waive_kind
         yield judged.test, status, judged.duration, judged.step, extra
-    for world in worlds_of(start, judged_role) if start.open_tries else ():
+    if not start.open_tries:
+        return
+    for world in worlds_of(start, judged_role):
         for busy in world.busy:
             if not busy.ended:
                 yield busy.test, INTERRUPTED, busy.end - busy.start, world.step.step, {}

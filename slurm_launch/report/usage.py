@@ -34,7 +34,7 @@ def _seconds_by_node(start: AttemptState, info: RunInfo) -> Iterator[tuple[str, 
     worlds = worlds_of(start, info.judged_role)
     slots = Counter(start.slots) if info.judges_pytest else Counter()
     in_tests = dict.fromkeys(slots, 0.0)
-    for world in worlds if slots else ():
+    for world in worlds:
         busy = world.busy_seconds
         for node, ranks in Counter(world.step.hosts).items():
             if node in slots:

@@ -111,7 +111,9 @@ class Step:
 
     def send(self, message: protocol.Message, ranks: Iterable[int] | None = None) -> None:
         line = message.line()
-        for rank in self.peers if ranks is None else ranks:
+        if ranks is None:
+            ranks = self.peers
+        for rank in ranks:
             self.peers[rank].send(line)
 
     def add_rank(self, peer: Peer, hello: protocol.Hello) -> None:

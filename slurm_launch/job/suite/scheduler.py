@@ -132,7 +132,8 @@ class Scheduler:
 
     def clear(self, kind: WorldKind | None = None, from_session: int = 0) -> None:
         """Drop the waiting tests: of one kind or of all, in this session and later ones."""
-        for demand in [self._demands[kind]] if kind else self._demands.values():
+        demands = [self._demands[kind]] if kind else self._demands.values()
+        for demand in demands:
             demand.queues = {session: queue for session, queue in demand.queues.items() if session < from_session}
 
     def initial_worlds(self, size: int, most: int, now: float) -> list[ScheduledWorld]:

@@ -47,6 +47,8 @@ def main(names):
                 site = Site(cluster.shared / name, product, cluster if nodes else None)
                 for line in known[name](site):
                     print(f"{name}: {line}", flush=True)
+                cluster.check("head", "scancel", "--user=root")  # The allocations that it held.
+                site.close()
 
 
 main(sys.argv[1:])

@@ -50,9 +50,9 @@ def side_by_side(site, rounds, *commands, env=None):
 
 
 def allocate(site, *shape):
-    """The variables of a job that stays for as long as the cluster does."""
-    site.write("hold.sh", "#!/bin/sh\nenv | grep ^SLURM_ > job.tmp; mv job.tmp job.env; sleep 3600")
-    site.spawn("salloc", *shape, "./hold.sh")
+    """The variables of a job that stays until it is cancelled."""
+    site.write("hold.sh", "#!/bin/sh\nenv | grep ^SLURM_ > job.tmp; mv job.tmp job.env; exec sleep 3600")
+    site.spawn("salloc", "--kill-command", *shape, "./hold.sh")
     while not (site.dir / "job.env").exists():
         time.sleep(0.05)
     return dict(line.split("=", 1) for line in (site.dir / "job.env").read_text().splitlines())

@@ -140,7 +140,6 @@ def test_coverage_run_leaves_one_data_file(local):
     local.spawn("coverage", "report", "--fail-under=100").wait(0)
 
 
-@pytest.mark.quick
 def test_a_script_may_run_pytest_twice_and_both_are_judged(local):
     local.plain_tests("def test_a(): assert rank == 0", "test_a.py")
     local.plain_tests("def test_b(): os._exit(0)\ndef test_c(): pass", "test_b.py")

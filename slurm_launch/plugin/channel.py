@@ -8,7 +8,7 @@ import select
 import socket
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,6 +62,16 @@ def mpi_size() -> int:
     return int(mpi.COMM_WORLD.Get_size()) if mpi else 0
 
 
+def _transfer(read_or_write: Callable[..., Any], *arguments: object) -> Any:
+    """One call on the socket. Ends this process if the parent has hung up."""
+    try:
+        if transferred := read_or_write(*arguments):
+            return transferred
+    except ConnectionError:
+        pass
+    real._exit(1)  # Nobody is left to report to, and MPI_Finalize could wait for ever.
+
+
 class RankSpec:
     """What the rank's parent has passed on: the supervisor's `PytestSpec`, and where this rank is."""
 
@@ -106,11 +116,11 @@ class Channel:
     def send(self, kind: str, **fields: object) -> None:
         data = real.encode({"type": kind, **fields}).encode() + b"\n"
         while data and self.is_open:
-            data = data[real.write(self._descriptor, data) :]
+            data = data[_transfer(real.write, self._descriptor, data) :]
 
     def share(self, descriptors: list[int]) -> None:
         packed = b"".join(descriptor.to_bytes(4, sys.byteorder) for descriptor in descriptors)
-        self._send_with_descriptors([b"\n"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)])
+        _transfer(self._send_with_descriptors, [b"\n"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)])
 
     def receive(self, *kinds: str) -> Order:
         """The oldest order of the first of these kinds that has come. Others wait for their turn."""
@@ -137,9 +147,7 @@ class Channel:
             real.sched_yield()
 
     def _read(self) -> None:
-        data = real.read(self._descriptor, 65536)
-        if not data:
-            real._exit(1)  # Nobody is left to report to, and MPI_Finalize could wait for ever.
+        data = _transfer(real.read, self._descriptor, 65536)
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         self._orders += [real.decode(line.decode()) for line in lines]
 

@@ -1,7 +1,5 @@
 """The plugin's connection to the rank's parent."""
 
-import subprocess
-
 import pytest
 
 PARENT_HANGS_UP = """
@@ -29,7 +27,6 @@ print("hung up", flush=True)
         ("channel.send('Beat')", "channel.receive()"),  # An unread message turns the end into a reset.
     ],
 )
-def test_a_pytest_whose_parent_has_hung_up_ends_red_with_no_traceback(product, before, after):
+def test_a_pytest_whose_parent_has_hung_up_ends_red_with_no_traceback(local, before, after):
     script = PARENT_HANGS_UP.format(before=before, after=after)
-    ended = subprocess.run([product / "python", "-c", script], capture_output=True, text=True, timeout=30, check=False)
-    assert (ended.returncode, ended.stdout, ended.stderr) == (1, "hung up\n", "")
+    assert local.spawn("python", "-c", script).wait(1, timeout=30).output == "hung up\n"

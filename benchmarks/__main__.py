@@ -2,7 +2,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import history, overhead, release, scale, worlds
+from benchmarks import history, overhead, scale, worlds
 from tests import supplies
 from tests.cluster.harness import Cluster, why_unavailable
 from tests.site import Site
@@ -25,12 +25,6 @@ BENCHMARKS = {
     scale.many_ranks: 16,
     scale.many_tests: 2,
     history.history: 0,
-    release.release_in_allocation: 2,
-    release.release_lockstep: 2,
-    release.release_submitted: 2,
-    release.release_exec: 0,
-    release.release_many_ranks: 16,
-    release.release_supervisor: 0,
 }
 
 

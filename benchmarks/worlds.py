@@ -6,8 +6,8 @@ import time
 from statistics import median
 
 from benchmarks.overhead import allocate, side_by_side, timed
-from tests.job.scheduling import Play, case
 from tests.site import TWO_BY_TWO
+from tests.supervisor.scheduling import Play, case
 
 
 def mixed_tests(counts, seed=1):

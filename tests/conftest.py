@@ -10,6 +10,8 @@ from tests import supplies
 from tests.cluster.harness import Cluster, why_unavailable
 from tests.site import Site
 
+pytest_plugins = ["tests.cluster.sshd"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
 

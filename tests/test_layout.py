@@ -4,6 +4,7 @@ import ast
 import graphlib
 import os
 import re
+from importlib.util import resolve_name
 
 import pytest
 
@@ -14,14 +15,15 @@ from slurm_launch.core.run_options import ConfigOptions, RoleOptions, RunOptions
 from tests.supplies import CHECKOUT
 
 MAY_IMPORT = {
-    "cli": {"client", "job", "rank", "node", "backends", "history", "report", "rundir", "core"},
-    "client": {"node", "backends", "report", "rundir", "core"},
-    "job": {"backends", "report", "rundir", "core"},
+    "cli": {"client", "supervisor", "results", "rank", "node", "backends", "history", "report", "rundir", "core"},
+    "client": {"results", "node", "backends", "report", "rundir", "core"},
+    "supervisor": {"results", "backends", "report", "rundir", "core"},
     "rank": {"node", "core"},
     "node": {"core"},
     "backends": {"rundir", "core"},
-    "history": {"report", "rundir", "core"},
-    "report": {"rundir", "core"},
+    "history": {"results", "report", "rundir", "core"},
+    "report": {"results", "rundir", "core"},
+    "results": {"rundir", "core"},
     "rundir": {"core"},
     "core": set(),
 }
@@ -72,7 +74,8 @@ def test_no_modules_import_each_other():
     graph = {}
     for module, path in modules.items():
         imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
-        sources = [(f"slurm_launch.plugin.{node.module}" if node.level else node.module, node) for node in imports]
+        package = ".".join(path.parent.relative_to(CHECKOUT).parts)
+        sources = [(resolve_name("." * node.level + (node.module or ""), package), node) for node in imports]
         names = {
             name for source, node in sources for alias in node.names for name in (source, f"{source}.{alias.name}")
         }

@@ -13,7 +13,7 @@ from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import JobRef
 
 
-class Phase(Enum):
+class JobPhase(Enum):
     """Slurm's many job states, as far as they differ for us."""
 
     PENDING = "pending"
@@ -26,7 +26,7 @@ class Phase(Enum):
 class JobStatus(NamedTuple):
     """One answer about a job."""
 
-    phase: Phase
+    phase: JobPhase
     state: str = ""  # Slurm's word. Empty for a job that has no record any more.
     reason: str = ""
     preempted: bool = False
@@ -38,7 +38,7 @@ class JobStatus(NamedTuple):
 
     def ending(self) -> Concluded | None:
         """What the cluster has done to the job, if anything."""
-        ending = self.phase is Phase.ENDING
+        ending = self.phase is JobPhase.ENDING
         if self.preempted or self.state == "PREEMPTED":
             return Concluded(Outcome.INFRASTRUCTURE, "the job was preempted", retry=True)
         if self.state in ("TIMEOUT", "DEADLINE") or (ending and self.reason == "TimeLimit"):
@@ -50,7 +50,7 @@ class JobStatus(NamedTuple):
         return None
 
 
-class Scheduler(Protocol):
+class JobBackend(Protocol):
     """How a client starts an attempt, asks about it and ends it."""
 
     def submit(self, attempt: AttemptDir, exclude: Sequence[str]) -> JobRef: ...
@@ -86,6 +86,8 @@ class Allocation(Protocol):
     cpus_per_task: int  # The job's, or 0.
     gpus_per_task: bool  # Each rank has GPUs of its own.
     counted_gpus: Mapping[str, int]  # By node. Empty where the node agents see the job's GPUs for themselves.
+    most_steps: int  # How many steps of ranks the site allows at once, beside the agents'. 0 is no limit.
+    most_steps_on_node: int  # The same for one node.
 
     def address_of(self, node: str) -> str: ...
     def layout(self, options: RoleOptions) -> tuple[str, ...]: ...

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from slurm_launch.backends.base import JobStatus, LaunchRequest, Phase, spawn
+from slurm_launch.backends.base import JobPhase, JobStatus, LaunchRequest, spawn
 from slurm_launch.core.clock import Deadline, parse_slurm_time
 from slurm_launch.core.environment import PRETEND_HOSTS, PRETEND_RANK, outside_job
 from slurm_launch.core.processes import birth
@@ -31,7 +31,7 @@ def process_ref(pid: int) -> JobRef:
     return JobRef(str(pid), host=os.uname().nodename, born=birth(pid))
 
 
-class ProcessScheduler:
+class ProcessBackend:
     """For --local and --in-allocation."""
 
     def submit(self, attempt: AttemptDir, exclude: Sequence[str]) -> JobRef:
@@ -45,17 +45,17 @@ class ProcessScheduler:
 
     def status(self, job: JobRef) -> JobStatus:
         if job.host != os.uname().nodename:
-            return JobStatus(Phase.UNKNOWN, reason=f"its supervisor is a process on {job.host}")
+            return JobStatus(JobPhase.UNKNOWN, reason=f"its supervisor is a process on {job.host}")
         alive = job.born and birth(int(job.id)) == job.born
-        return JobStatus(Phase.RUNNING, "RUNNING") if alive else JobStatus(Phase.ENDED)
+        return JobStatus(JobPhase.RUNNING, "RUNNING") if alive else JobStatus(JobPhase.ENDED)
 
     def cancel(self, job: JobRef) -> bool:
         """The last resort: a supervisor obeys the cancel marker, and its ranks end when it does."""
         phase = self.status(job).phase
-        if phase is Phase.RUNNING:
+        if phase is JobPhase.RUNNING:
             with suppress(ProcessLookupError):
                 os.kill(int(job.id), signal.SIGKILL)
-        return phase is not Phase.UNKNOWN
+        return phase is not JobPhase.UNKNOWN
 
     def dead_nodes(self, job: JobRef, nodes: Sequence[str]) -> tuple[str, ...]:
         return ()
@@ -68,6 +68,7 @@ class LocalAllocation:
     names: tuple[str, ...] = (listen_on,)
     one_machine = True
     cpus_per_task = 0
+    most_steps = most_steps_on_node = 0
     gpus_per_task = False
 
     def __init__(self, options: RunOptions) -> None:
@@ -97,7 +98,7 @@ class LocalAllocation:
         return [spawn(["mpiexec", "-n", str(len(hosts)), *request.argv], _OPEN_MPI | env, request.log, self._mpiexec)]
 
     def status(self) -> JobStatus:
-        return JobStatus(Phase.RUNNING, "RUNNING", time_left=self._limit.left if self._limit else None)
+        return JobStatus(JobPhase.RUNNING, "RUNNING", time_left=self._limit.left if self._limit else None)
 
     def mpi_advice(self, options: RoleOptions) -> str:
         if options.mpi == "none":

@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, TypeVar, cast
 
-from slurm_launch.backends.base import JobStatus, Phase
+from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.backends.slurm_commands import CommandQueries, call, phase_of, trace
 from slurm_launch.rundir.spec import JobRef
 
@@ -36,8 +36,8 @@ def _status(job_id: str) -> JobStatus:
         job = pyslurm.Job.load(int(job_id))
     except pyslurm.RPCError as error:
         if "Invalid job id" in str(error):
-            return JobStatus(Phase.ENDED)
-        return JobStatus(Phase.UNKNOWN, reason=str(error))
+            return JobStatus(JobPhase.ENDED)
+        return JobStatus(JobPhase.UNKNOWN, reason=str(error))
     return JobStatus(
         phase_of(job.state),
         job.state,

@@ -45,8 +45,8 @@ def check_sbatch_path(path: str) -> None:
 
 
 def _resources(options: RunOptions) -> list[str]:
-    given = ((key, options.given.get(key)) for key in RunOptions.keys_with(Trait.SBATCH))
-    return [f"--{key}" if raw is True else f"--{key}={raw}" for key, raw in given if raw]
+    raw_options = ((key, options.raw_options.get(key)) for key in RunOptions.keys_with(Trait.SBATCH))
+    return [f"--{key}" if raw is True else f"--{key}={raw}" for key, raw in raw_options if raw]
 
 
 def _users_excluded(options: RunOptions, directory: str) -> list[str]:
@@ -113,7 +113,7 @@ def exceeds_partition(limits: str, seconds: float | None, nodes: NodeRange | Non
     return nodes.most < int(found[2]) or (most.isdecimal() and nodes.least > int(most))
 
 
-class SlurmScheduler:
+class SlurmBackend:
     """Submits with sbatch, in the environment that `env` returns."""
 
     def __init__(

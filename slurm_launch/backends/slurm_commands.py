@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cache
 
-from slurm_launch.backends.base import JobStatus, Phase
+from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.core.clock import Deadline, parse_slurm_time
 from slurm_launch.core.environment import for_slurm_commands
 from slurm_launch.core.outcome import UsageError
@@ -25,10 +25,10 @@ UNREACHABLE = re.compile(
     re.IGNORECASE,
 )
 _PHASES = {
-    Phase.PENDING: "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
-    Phase.RUNNING: "RUNNING CONFIGURING SUSPENDED STOPPED RESIZING SIGNALING",
-    Phase.ENDING: "COMPLETING STAGE_OUT",
-    Phase.ENDED: "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY",
+    JobPhase.PENDING: "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
+    JobPhase.RUNNING: "RUNNING CONFIGURING SUSPENDED STOPPED RESIZING SIGNALING",
+    JobPhase.ENDING: "COMPLETING STAGE_OUT",
+    JobPhase.ENDED: "COMPLETED CANCELLED FAILED TIMEOUT NODE_FAIL PREEMPTED BOOT_FAIL DEADLINE OUT_OF_MEMORY",
 }
 # A federation's word for a job that a sibling cluster has taken. It says nothing of how far the job is.
 REVOKED = "REVOKED"
@@ -36,8 +36,8 @@ _FIELDS = ("JobID", "State", "PreemptTime", "TimeLeft", "SubmitTime", "StartTime
 _trace: Callable[[str], None] | None = None
 
 
-def phase_of(state: str) -> Phase:
-    return next((phase for phase, states in _PHASES.items() if state in states.split()), Phase.UNKNOWN)
+def phase_of(state: str) -> JobPhase:
+    return next((phase for phase, states in _PHASES.items() if state in states.split()), JobPhase.UNKNOWN)
 
 
 def trace_to(hook: Callable[[str], None] | None) -> None:
@@ -108,7 +108,7 @@ def on_cluster(job: JobRef) -> list[str]:
 
 
 def parse_status(output: str, job_id: str) -> JobStatus:
-    status = JobStatus(Phase.ENDED)
+    status = JobStatus(JobPhase.ENDED)
     for row in output.splitlines():
         fields = [field.strip() for field in row.split("|")]
         if len(fields) < len(_FIELDS) or re.split(r"[+_]", fields[0])[0] != job_id:
@@ -137,7 +137,7 @@ class CommandQueries:
         layout = ",".join(f"{field}:|" for field in _FIELDS)
         reply = call(["squeue", *on_cluster(job), "-h", "--states=all", f"--jobs={job.id}", "-O", layout])
         if reply.returncode and "Invalid job id" not in reply.stderr:
-            return JobStatus(Phase.UNKNOWN, reason=reply.stderr.strip().rpartition("\n")[2])
+            return JobStatus(JobPhase.UNKNOWN, reason=reply.stderr.strip().rpartition("\n")[2])
         return parse_status(reply.stdout, job.id)
 
     def cancel(self, job: JobRef) -> bool:

@@ -36,7 +36,7 @@ def srun_argv(request: LaunchRequest, job_nodes: tuple[str, ...], env: Mapping[s
         argv += [f"--ntasks={len(request.hosts)}", "--distribution=arbitrary", f"--nodelist={','.join(request.hosts)}"]
     elif options:
         argv += [f"--nodes={len(job_nodes)}", f"--nodelist={','.join(job_nodes)}"]
-        argv += [f"--{key}={raw}" for key, raw in RoleOptions.among(options.given, Trait.SRUN).items()]
+        argv += [f"--{key}={raw}" for key, raw in RoleOptions.among(options.raw_options, Trait.SRUN).items()]
     if options:
         if request.all_cpus:  # Slurm would give steps that overlap the same CPUs, so the ranks bind themselves.
             argv += ["--whole", "--cpu-bind=none"]
@@ -97,6 +97,7 @@ class SlurmAllocation:
 
     listen_on = ""
     one_machine = False
+    most_steps = most_steps_on_node = 0
 
     def __init__(self, options: RunOptions) -> None:
         self._env = outside_step(os.environ)

@@ -65,9 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> NoReturn:
-    """`main` for a process that is ours alone, and so may fork, and skip work that every rank would pay for."""
+    """`main` for a process that is ours alone, and so may skip work that every rank would pay for."""
     _fill_closed_streams()
-    leave(_dispatch(sys.argv[1:], _COMMANDS | {"run": "run.run_forking", "rerun": "run.rerun_forking"}))
+    leave(_dispatch(sys.argv[1:], _COMMANDS))
 
 
 def _fill_closed_streams() -> None:
@@ -108,7 +108,7 @@ def _dispatch(argv: Sequence[str], commands: Mapping[str, str]) -> int:
 
 
 def _fail(error: LaunchError, command: str) -> int:
-    from slurm_launch.client.workflow_commands import inert
+    from slurm_launch.client.display.workflow_commands import inert
     from slurm_launch.core.logged_error import log_line
 
     # The output of an internal command goes to a log, which the supervisor or the client reads.

@@ -55,7 +55,7 @@ def parse(
             section.add_argument(*names, action="store_true", help=option.help, **common)
             section.add_argument(opposite(option.key), action="store_false", help=argparse.SUPPRESS, **common)
     ours, rest = _split(words, flags, "COMMAND" in operands)
-    given, unknown = parser.parse_known_args(ours)
+    raw_options, unknown = parser.parse_known_args(ours)
     if unknown:
         import difflib
 
@@ -64,7 +64,7 @@ def parse(
         parser.error(f"unknown option {flag}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
     if rest and not operands:
         parser.error(f"unexpected {rest[0]!r}")
-    return vars(given), rest
+    return vars(raw_options), rest
 
 
 def _split(words: Sequence[str], flags: dict[str, Option[Any]], command: bool) -> tuple[list[str], list[str]]:

@@ -8,7 +8,7 @@ from slurm_launch.core.options import ExecOptions
 from slurm_launch.core.outcome import Outcome, UsageError
 from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import identify, job_key, step_key
-from slurm_launch.node.install import InstallSite
+from slurm_launch.node.install.lookup import InstallSite
 from slurm_launch.rank.barrier import Aborted
 from slurm_launch.rank.entrypoint import Entrypoint, RankSetup, exec_command, say
 
@@ -20,8 +20,8 @@ _IMAGE_VARIABLES = (
 
 
 def execute(words: Sequence[str]) -> Outcome:
-    given, command = parse("exec", words, [ExecOptions], "-- COMMAND...")
-    options, env = ExecOptions(given), os.environ
+    raw_options, command = parse("exec", words, [ExecOptions], "-- COMMAND...")
+    options, env = ExecOptions(raw_options), os.environ
     if not command:
         raise UsageError("no command; write it after --, as in: slurm-launch exec -- pytest tests/")
     identity, job = identify(env), job_key(env)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slurm_launch.cli.arguments import parse
-from slurm_launch.client.console import Console
-from slurm_launch.client.workflow_commands import inert, inert_json
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.workflow_commands import inert, inert_json
 from slurm_launch.core.options import Options, limit, non_empty, optional, switch
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.history.findings import Findings, as_json, durations_file, waives_file
@@ -33,8 +33,8 @@ def _warn(text: str) -> None:
 
 
 def history(words: Sequence[str]) -> Outcome:
-    given, directories = parse("history", words, [HistoryOptions], "[DIR...]")
-    options = HistoryOptions(given)
+    raw_options, directories = parse("history", words, [HistoryOptions], "[DIR...]")
+    options = HistoryOptions(raw_options)
     since = time.time() - options.since if options.since else 0.0
     findings = Findings(read_history(directories or [DEFAULT_PARENT], since, _warn))
     Console().line(inert_json(as_json(findings)) if options.json else summary_text(findings))

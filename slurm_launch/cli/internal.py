@@ -1,30 +1,16 @@
 """The programs that slurm-launch starts for itself. Their arguments are no interface."""
 
-import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.step import StepSpec
 
 
-def import_supervisor() -> None:
-    """asyncio imports ssl if it can. That takes 7 ms and 4 MB, and the supervisor's loop never uses TLS."""
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]
-        try:
-            import_module("asyncio")
-        finally:
-            del sys.modules["ssl"]  # A service's https probe imports it after all.
-    import_module("slurm_launch.job.supervisor")
-
-
 def supervise(words: Sequence[str]) -> Outcome:
-    import_supervisor()
-    from slurm_launch.job import supervisor
     from slurm_launch.rundir.paths import RunDir
+    from slurm_launch.supervisor.main import supervise
 
-    return supervisor.supervise(RunDir(words[0]).attempt(int(words[1])))
+    return supervise(RunDir(words[0]).attempt(int(words[1])))
 
 
 def agent(words: Sequence[str]) -> Outcome:

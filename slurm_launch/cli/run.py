@@ -1,18 +1,14 @@
-"""The commands that make a run: `run`, `rerun`, and the dry forms `script` and `shard`.
-
-What stages and follows a run is imported late, so that a forked supervisor can do its own imports meanwhile.
-"""
+"""The commands that make a run: `run`, `rerun`, and the dry forms `script` and `shard`."""
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import chdir
 
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.cli.arguments import parse
-from slurm_launch.cli.standby import supervisor_on_standby
-from slurm_launch.client.junit_paths import remove_old_junit
-from slurm_launch.client.request import Request, configure, own_job, resolve
+from slurm_launch.client.request.junit_paths import remove_old_junit
+from slurm_launch.client.request.resolve import Request, configure, own_job, resolve
 from slurm_launch.core.names import plural
 from slurm_launch.core.options import Raw, Trait
 from slurm_launch.core.outcome import Outcome, UsageError
@@ -24,26 +20,22 @@ def _request(name: str, words: Sequence[str]) -> Request:
     return resolve(configure(flags, command), flags)
 
 
-def _start(request: Request, when_staged: Callable[[], None] = lambda: None) -> Outcome:
-    from slurm_launch.client.console import Console
+def _start(request: Request) -> Outcome:
+    from slurm_launch.client.display.console import Console
     from slurm_launch.client.session import start
 
-    return start(request, Console(), when_staged)
+    return start(request, Console())
 
 
 def run(words: Sequence[str]) -> Outcome:
     return _start(_request("run", words))
 
 
-def run_forking(words: Sequence[str]) -> Outcome:
-    return _start_forking(_request("run", words))
-
-
-def rerun(words: Sequence[str], begin: Callable[[Request], Outcome] = _start) -> Outcome:
+def rerun(words: Sequence[str]) -> Outcome:
     from slurm_launch.cli.runs import run_named
-    from slurm_launch.client.console import Console
-    from slurm_launch.client.inspection import finished
-    from slurm_launch.client.rerun import rerun_request
+    from slurm_launch.client.display.console import Console
+    from slurm_launch.client.follow.inspection import finished
+    from slurm_launch.client.request.rerun import rerun_request
 
     flags, paths = parse("rerun", words, [RunOptions, ConfigOptions], "[RUN_DIR]")
     earlier, console = run_named("rerun", paths), Console()
@@ -61,24 +53,12 @@ def rerun(words: Sequence[str], begin: Callable[[Request], Outcome] = _start) ->
             tests = request.spec.selection.only
             what = plural(len(tests), "test") if tests else "all"
             console.say(f"running {what} of {earlier.path} again, in {os.getcwd()}")
-        return begin(request)
-
-
-def rerun_forking(words: Sequence[str]) -> Outcome:
-    return rerun(words, _start_forking)
-
-
-def _start_forking(request: Request) -> Outcome:
-    options = request.spec.options
-    if request.info.is_batch_job or options.ssh or options.python:
         return _start(request)
-    with supervisor_on_standby(request.run.attempt(1)) as staged:
-        return _start(request, staged)
 
 
 def script(words: Sequence[str]) -> Outcome:
-    from slurm_launch.client.stage import stage
-    from slurm_launch.client.submit import save_environment
+    from slurm_launch.client.submit.stage import stage
+    from slurm_launch.client.submit.submitter import save_environment
 
     request = _request("script", words)
     if not request.info.is_batch_job or request.spec.options.ssh:
@@ -95,7 +75,7 @@ def script(words: Sequence[str]) -> Outcome:
 def shard(words: Sequence[str]) -> Outcome:
     import tempfile
 
-    from slurm_launch.client.console import Console
+    from slurm_launch.client.display.console import Console
     from slurm_launch.client.session import run_quietly
     from slurm_launch.report.text import summary_text
 

@@ -5,20 +5,20 @@ from contextlib import nullcontext
 
 from slurm_launch.cli.arguments import parse
 from slurm_launch.client import session
-from slurm_launch.client.console import Console
-from slurm_launch.client.earlier import newest_first
-from slurm_launch.client.github import announce, commands_stopped
-from slurm_launch.client.inspection import report as write_report
-from slurm_launch.client.inspection import status_of
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.github import announce, commands_stopped
+from slurm_launch.client.display.terminal import read_stacks
+from slurm_launch.client.display.workflow_commands import inert_json
+from slurm_launch.client.follow.inspection import report as write_report
+from slurm_launch.client.follow.inspection import status_of
 from slurm_launch.client.interrupts import Interrupts
-from slurm_launch.client.remote import RemoteRun, remote_of
-from slurm_launch.client.terminal import read_stacks
-from slurm_launch.client.workflow_commands import inert_json
+from slurm_launch.client.request.earlier import newest_first
+from slurm_launch.client.ssh.remote_run import RemoteRun, remote_of
 from slurm_launch.core.options import Options, Raw, non_empty, optional, switch
 from slurm_launch.core.outcome import Outcome, UsageError
 from slurm_launch.core.run_options import RunOptions
-from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.text import counts_text, summary_text
+from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
 
 
@@ -58,9 +58,9 @@ def run_named(command: str, paths: Sequence[str]) -> RunDir:
 
 
 def _one_run(name: str, words: Sequence[str], *kinds: type[Options]) -> tuple[dict[str, Raw], RunDir]:
-    given, paths = parse(name, words, [*kinds, TraceOptions], "[RUN_DIR]")
-    session.show_slurm_commands(TraceOptions(given).verbose)
-    return given, run_named(name, paths)
+    raw_options, paths = parse(name, words, [*kinds, TraceOptions], "[RUN_DIR]")
+    session.show_slurm_commands(TraceOptions(raw_options).verbose)
+    return raw_options, run_named(name, paths)
 
 
 def attach(words: Sequence[str]) -> Outcome:
@@ -68,19 +68,19 @@ def attach(words: Sequence[str]) -> Outcome:
 
 
 def cancel(words: Sequence[str]) -> Outcome:
-    given, run = _one_run("cancel", words, CancelOptions)
+    raw_options, run = _one_run("cancel", words, CancelOptions)
     interrupts = Interrupts()
     interrupts.request()
     outcome = session.attach(run, Console(quiet=True), interrupts)
     if remote_of(run):
         raise UsageError(f"the far side did not confirm the cancel; see {run.result}")
-    Console(CancelOptions(given).quiet).say(f"the run is over, with outcome {outcome.label}; results: {run.path}")
+    Console(CancelOptions(raw_options).quiet).say(f"the run is over, with outcome {outcome.label}; results: {run.path}")
     return Outcome.PASSED
 
 
 def status(words: Sequence[str]) -> Outcome:
-    given, run = _one_run("status", words, StatusOptions)
-    console, as_json = Console(), StatusOptions(given).json
+    raw_options, run = _one_run("status", words, StatusOptions)
+    console, as_json = Console(), StatusOptions(raw_options).json
     if remote := remote_of(run):
         with nullcontext() if as_json else commands_stopped(console):
             return RemoteRun(run, remote, console, Interrupts()).outcome_of("status", *(["--json"] if as_json else []))
@@ -107,9 +107,9 @@ def stacks(words: Sequence[str]) -> Outcome:
 
 
 def report(words: Sequence[str]) -> Outcome:
-    given, paths = parse("report", words, [ReportOptions], "[RUN_DIR...]")
+    raw_options, paths = parse("report", words, [ReportOptions], "[RUN_DIR...]")
     runs = [RunDir(path) for path in paths] or [run_named("report", ())]
-    output = ReportOptions(given).output
+    output = ReportOptions(raw_options).output
     verdict = write_report(runs, RunDir(output) if output else None)
     console = Console()
     console.line(summary_text(verdict))

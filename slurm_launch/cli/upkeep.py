@@ -6,10 +6,10 @@ from pathlib import Path
 
 from slurm_launch.cli.arguments import parse
 from slurm_launch.client.clean import Cleaner
-from slurm_launch.client.config import Config
-from slurm_launch.client.console import Console
+from slurm_launch.client.display.console import Console
 from slurm_launch.client.doctor import job_checks, slurm_checks
-from slurm_launch.client.request import Request, configure, own_job
+from slurm_launch.client.request.config import Config
+from slurm_launch.client.request.resolve import Request, configure, own_job
 from slurm_launch.client.session import run_quietly
 from slurm_launch.core.clock import parse_duration
 from slurm_launch.core.files import tail
@@ -29,9 +29,15 @@ class CleanOptions(Options):
 
 def _launcher_job(config: Config, words: Sequence[str], without: Trait, changes: Mapping[str, Raw]) -> Request:
     """A job whose command is slurm-launch itself. {logs} stands for a shared directory."""
-    if config.given.get("ssh"):
+    if config.raw_options.get("ssh"):
         raise UsageError("this command has no --ssh; run it on a machine that has Slurm")
-    ours = {"nodes": config.given["nodes"], "ntasks-per-node": "1", "judge": "exit-code", "retries": "0", **changes}
+    ours = {
+        "nodes": config.raw_options["nodes"],
+        "ntasks-per-node": "1",
+        "judge": "exit-code",
+        "retries": "0",
+        **changes,
+    }
     request = own_job(config, ["slurm-launch", words[0]], without | Trait.NEEDS_PYTEST | Trait.JUDGED_ONLY, ours)
     run = request.run
     command = ("/bin/sh", str(run.launch_script), *(word.replace("{logs}", str(run.logs)) for word in words))
@@ -44,7 +50,7 @@ def doctor(words: Sequence[str]) -> Outcome:
     kept: dict[str, Raw] = {
         key: flags[key] for key in (RunOptions.run_dir.key, RunOptions.ntasks_per_node.key) if key in flags
     }
-    request = _launcher_job(config, ["_probe", "{logs}", str(config.given.get("node-dir", ""))], Trait.NONE, kept)
+    request = _launcher_job(config, ["_probe", "{logs}", str(config.raw_options.get("node-dir", ""))], Trait.NONE, kept)
     console, options = Console(), request.spec.options
     checks = [] if options.local else list(slurm_checks(options.mpi))
     for check in checks:
@@ -67,7 +73,7 @@ def clean(words: Sequence[str]) -> Outcome:
     for path in paths or [DEFAULT_PARENT]:
         cleaner.clean_runs(Path(path))
     config = configure(flags, ())
-    node_dir = RunOptions(config.given).node_dir
+    node_dir = RunOptions(config.raw_options).node_dir
     cleaner.clean_installs(Path(user_root(node_dir, os.environ)))
     if "nodes" in flags:
         _clean_nodes(config, own, node_dir, console)

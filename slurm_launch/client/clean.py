@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from slurm_launch.backends.base import Phase
-from slurm_launch.client.inspection import RunState, job_status, look_at
+from slurm_launch.backends.base import JobPhase
+from slurm_launch.client.follow.inspection import RunState, job_status, look_at
 from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import LaunchError
 from slurm_launch.node.directory import ENTRY_PREFIXES, IN_USE, remove_if_unused, remove_tree
-from slurm_launch.report.ledger import Ledger
+from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import JobRef
 
@@ -67,7 +67,7 @@ class Cleaner:
 
     def _remove_markers(self, path: Path) -> bool:
         job = re.fullmatch(r".+-(\d+)\.\d+", path.name)
-        return bool(job and job_status(JobRef(job[1])).phase is Phase.ENDED) and self._remove(path)
+        return bool(job and job_status(JobRef(job[1])).phase is JobPhase.ENDED) and self._remove(path)
 
     def clean_installs(self, root: Path) -> None:
         for node in _our_directories(root):

@@ -13,7 +13,7 @@ from slurm_launch.core.outcome import Fault, Outcome
 from slurm_launch.core.probe_result import ProbeResult
 from slurm_launch.core.run_options import RunOptions
 from slurm_launch.report.text import findings_text
-from slurm_launch.report.verdict import Verdict
+from slurm_launch.results.verdict import Verdict
 
 _NETWORK_FILESYSTEMS = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|panfs|wekafs|fuse")
 # For each fault that can end the job: which check fails, and the remedy.

@@ -1,34 +1,33 @@
 """What `run`, `attach` and `cancel` do with a run directory, here or on the far side of --ssh."""
 
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from slurm_launch.backends.slurm_commands import COMMAND_TIMEOUT, refuse_old_slurm, srun_version, trace_to
-from slurm_launch.client.console import Console
-from slurm_launch.client.finish import finish
-from slurm_launch.client.follow import Follower
-from slurm_launch.client.github import commands_stopped
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.github import commands_stopped
+from slurm_launch.client.display.terminal import TerminalLink, has_terminal
+from slurm_launch.client.follow.finish import finish
+from slurm_launch.client.follow.follower import Follower
+from slurm_launch.client.follow.watcher import RunDirGone, RunWatcher
 from slurm_launch.client.interrupts import Interrupts
-from slurm_launch.client.junit_paths import remove_old_junit
-from slurm_launch.client.near_side import NearSide
-from slurm_launch.client.request import Request
-from slurm_launch.client.stage import stage
-from slurm_launch.client.submit import Submitter
-from slurm_launch.client.terminal import TerminalLink, has_terminal
-from slurm_launch.client.watcher import RunDirGone, RunWatcher
+from slurm_launch.client.request.junit_paths import remove_old_junit
+from slurm_launch.client.request.resolve import Request
+from slurm_launch.client.ssh.relay import NearSide
+from slurm_launch.client.submit.stage import stage
+from slurm_launch.client.submit.submitter import Submitter
 from slurm_launch.core.background import Background
 from slurm_launch.core.files import is_listed
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
-from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.text import printable
-from slurm_launch.report.verdict import Verdict, decide
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.results.verdict import Verdict, decide
 from slurm_launch.rundir.events import Concluded
 from slurm_launch.rundir.paths import RunDir
 
 if TYPE_CHECKING:
-    from slurm_launch.client.remote import RemoteRun
+    from slurm_launch.client.ssh.remote_run import RemoteRun
 
 
 def show_slurm_commands(verbose: bool) -> None:
@@ -41,7 +40,7 @@ def show_slurm_commands(verbose: bool) -> None:
     trace_to(show if verbose else None)
 
 
-def start(request: Request, console: Console, when_staged: Callable[[], None] = lambda: None) -> Outcome:
+def start(request: Request, console: Console) -> Outcome:
     run, options, interrupts = request.run, request.spec.options, Interrupts()
     show_slurm_commands(options.verbose)
     # Asked while staging, so that it costs no time. The far side of --ssh asks when it submits.
@@ -51,10 +50,8 @@ def start(request: Request, console: Console, when_staged: Callable[[], None] = 
         remove_old_junit(request.info.junit_paths)
         if version and version.wait(COMMAND_TIMEOUT):
             refuse_old_slurm(version.result())
-        if not interrupts.since:
-            when_staged()
         if options.ssh:
-            from slurm_launch.client.remote import upload
+            from slurm_launch.client.ssh.remote_run import upload
 
             upload(run, console, interrupts)
     except (LaunchError, OSError) as error:
@@ -77,7 +74,7 @@ def run_quietly(request: Request) -> Verdict:
 def _far_side(run: RunDir, console: Console, interrupts: Interrupts) -> "RemoteRun | None":
     if not is_listed(run.remote_file):
         return None
-    from slurm_launch.client.remote import RemoteRun, remote_of
+    from slurm_launch.client.ssh.remote_run import RemoteRun, remote_of
 
     remote = remote_of(run)
     return RemoteRun(run, remote, console, interrupts) if remote else None
@@ -148,7 +145,7 @@ def _give_up(run: RunDir, caught: LaunchError | OSError, console: Console) -> Ou
     ledger = Ledger(run)
     with suppress(LaunchError, OSError):
         ledger.read()
-    start = ledger.last or ledger.open_start(1, 0)
+    start = ledger.last or ledger.open_attempt(1, 0)
     start.conclusion, start.ended = Concluded(error.outcome, str(error), fault=error.fault), True
     try:
         if not is_listed(run.remote_file):

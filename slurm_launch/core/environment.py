@@ -1,7 +1,7 @@
 """Which environment variables name a rank or a job. All others are the user's, and are left alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 NODE_ROOT = "SLURM_LAUNCH_NODE_ROOT"  # Tells a rank in a container where its host keeps installs.
 PRETEND_HOSTS = "SLURM_LAUNCH_PRETEND_HOSTS"  # --local: the node of each rank.
@@ -71,6 +71,14 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     # A job also inherits the SBATCH_EXCLUSIVE of its submission, with which ours could wait for that job's own nodes.
     slurms = ("SLURM_", "SRUN_", "SBATCH_MEM_BIND", "SBATCH_EXCLUSIVE")
     return {name: value for name, value in kept.items() if name.startswith(_SETTINGS) or not name.startswith(slurms)}
+
+
+def scrubbed(env: dict[str, str], given: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Without the job's variables too: an MPI that sees a job around it tries to join that job's step."""
+    ours = {name: value for name, value in outside_step(env).items() if name.startswith("SLURM_LAUNCH_")}
+    # What --env has set stays. PATH stays as it is now, with the install at its front.
+    users = {name: value for name, value in given if name != "PATH"}
+    return outside_job(env) | ours | users
 
 
 def for_slurm_commands(env: Mapping[str, str]) -> dict[str, str]:

@@ -82,7 +82,7 @@ class Option(Generic[T]):
     def __get__(self, options: "Options | None", owner: type) -> "T | Self | None":
         if options is None:
             return self
-        raw = options.given.get(self.key, self.default)
+        raw = options.raw_options.get(self.key, self.default)
         try:
             value = vars(options)[self.name] = None if raw is None else self.parse(raw)
         except ValueError as error:
@@ -98,8 +98,8 @@ def opposite(key: str) -> str:
 class Options:
     """A set of declared options, parsed from what the user wrote."""
 
-    def __init__(self, given: Mapping[str, Raw]) -> None:
-        self.given = dict(given)
+    def __init__(self, raw_options: Mapping[str, Raw]) -> None:
+        self.raw_options = dict(raw_options)
         for option in self.declared():
             getattr(self, option.name)  # Parse now, so that a bad value is refused before any work.
 
@@ -114,13 +114,13 @@ class Options:
         return [option.key for option in cls.declared() if option.traits & traits]
 
     @classmethod
-    def among(cls, given: Mapping[str, Raw], traits: Trait = Trait.NONE) -> dict[str, Raw]:
-        """Those of `given` that this class declares. With `traits`, only those that have any of them."""
+    def among(cls, raw_options: Mapping[str, Raw], traits: Trait = Trait.NONE) -> dict[str, Raw]:
+        """Those of `raw_options` that this class declares. With `traits`, only those that have any of them."""
         keys = {option.key for option in cls.declared() if not traits or option.traits & traits}
-        return {key: raw for key, raw in given.items() if key in keys}
+        return {key: raw for key, raw in raw_options.items() if key in keys}
 
     def was_given(self, option: Option[Any]) -> bool:
-        return option.key in self.given
+        return option.key in self.raw_options
 
     def non_default(self, traits: Trait) -> list[str]:
         """The options that have any of these traits, and differ from their defaults."""

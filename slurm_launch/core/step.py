@@ -21,9 +21,10 @@ class Share(Record):
     node: str
     first_gpu: int = 0  # The role's GPUs, among the job's on this node.
     gpu_count: int = 0  # 0 is all.
-    slots: tuple[int, ...] = ()  # The slot of each of the step's ranks here. Empty if the role's part is not cut.
+    slots: tuple[tuple[int, ...], ...] = ()  # Those of each rank here. Empty if the role's part is not cut.
     slot_count: int = 0
-    gpus_per_task: bool = False  # A rank sees only its own slot's GPUs, and not all of its world's.
+    gpus_per_task: bool = False  # A rank sees only its own slots' GPUs, and not all of its world's.
+    gpus_per_rank: int = 0  # Of those, it sees exactly this many. 0 is all.
 
 
 class PytestSpec(Record):
@@ -47,7 +48,7 @@ class StepSpec(Record):
     address: Address
     token: str
     heartbeat_timeout: float  # How long the supervisor may be silent.
-    given: dict[str, Raw]  # The role's options, as the user wrote them.
+    raw_options: dict[str, Raw]  # The role's options, as the user wrote them.
     image: str  # What the rank's container is made from. Empty outside a container.
     directory: str
     keep_workdir: bool  # The command starts where its container does, and not in `directory`.

@@ -7,7 +7,7 @@ from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.testlist import parse_rules
 from slurm_launch.history.nodes import judge_nodes
 from slurm_launch.history.records import History, Run
-from slurm_launch.history.trends import Judge, TestRecord, Trend
+from slurm_launch.history.trends import TestRecord, Trend, TrendFinder
 from slurm_launch.report.usage import PHASES
 
 HOUR = 3600
@@ -20,7 +20,7 @@ class Findings:
         self.history = history
         self.runs = history.runs
         self.nodes = judge_nodes(history)
-        self.judge = Judge(history, [node.name for node in self.nodes if node.failures_gather])
+        self.judge = TrendFinder(history, [node.name for node in self.nodes if node.failures_gather])
         self.tests = [self.judge.judge(test) for test in sorted(history.tests)]
         self.node_hours = {
             phase: sum(run.usage.node_seconds.get(phase, 0.0) for run in self.runs) / HOUR for phase in PHASES

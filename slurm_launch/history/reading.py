@@ -11,10 +11,10 @@ from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import LaunchError, UsageError
 from slurm_launch.history.columns import Columns, TriesParser, columns_of
 from slurm_launch.history.records import History, Run
-from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.tries import rows_of
 from slurm_launch.report.usage import Usage, usage_of
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
 
@@ -126,7 +126,7 @@ def _from_journals(run: RunDir, info: RunInfo) -> tuple[Run, Columns]:
     last = ledger.last
     if not (last and last.conclusion) or (ledger.retry_is_due and not run.result.exists()):
         raise UsageError("it is not finished")
-    nodes = frozenset(node for start in ledger.starts.values() for node in start.nodes)
+    nodes = frozenset(node for start in ledger.attempts.values() for node in start.nodes)
     outcome = decide(ledger).outcome.label
     lost = frozenset(ledger.dead_nodes)
     found = Run(info.id, str(run.path), info.started, info.commit, outcome, nodes, lost, usage_of([ledger]))

@@ -26,7 +26,7 @@ class Run(NamedTuple):
     usage: Usage
 
 
-class Placement(NamedTuple):
+class TryPlace(NamedTuple):
     """Where some tries of one run took place."""
 
     run: int  # Its position in the history.
@@ -56,13 +56,13 @@ class History:
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
-        self.placements: list[Placement] = []
+        self.placements: list[TryPlace] = []
         self.tests: dict[str, Series] = defaultdict(Series)
         self.node_ids: dict[str, str] = {}  # pytest's, for the tests whose id has a suffix of ours.
 
     def add(self, run: Run, columns: Columns) -> None:
         settings, first = columns.settings, len(self.placements)
-        self.placements += [Placement(len(self.runs), each.nodes, each.ranks, each.gpus) for each in settings]
+        self.placements += [TryPlace(len(self.runs), each.nodes, each.ranks, each.gpus) for each in settings]
         self.runs.append(run)
         tests = self.tests
         for (test, status), seconds, setting in zip(columns.results, columns.seconds, columns.setting_of, strict=True):

@@ -31,15 +31,15 @@ class Trend(Enum):
     STABLE = "stable"
 
 
-class Results(NamedTuple):
+class RunResults(NamedTuple):
     """One test's result in each run that has one."""
 
     runs: list[int]
     # P passed, F failed, R passed on a rerun, N failed only on suspect nodes.
     letters: str
 
-    def only(self, kept: Sequence[bool]) -> "Results":
-        return Results(list(compress(self.runs, kept)), "".join(compress(self.letters, kept)))
+    def only(self, kept: Sequence[bool]) -> "RunResults":
+        return RunResults(list(compress(self.runs, kept)), "".join(compress(self.letters, kept)))
 
 
 class TestRecord(NamedTuple):
@@ -76,7 +76,7 @@ def is_flaky(letters: str, commits: Sequence[str]) -> bool:
     return not during or during in (before, after)
 
 
-class Judge:
+class TrendFinder:
     """Judges the tests of one history."""
 
     def __init__(self, history: History, suspect_nodes: Collection[str]) -> None:
@@ -108,7 +108,7 @@ class Judge:
         usual = sorted((began[run] for run in range(runs)), reverse=True)[rare]
         return {run for run, count in began.items() if count >= _LEAST_OUTBURST + 3 * usual}
 
-    def results(self, series: Series) -> Results:
+    def results(self, series: Series) -> RunResults:
         says_something = series.marks.translate(_SAYS_SOMETHING)
         runs = map(self._run_of.__getitem__, compress(series.placements, says_something))
         last_marks = dict(zip(runs, compress(series.marks, says_something), strict=True))
@@ -120,7 +120,7 @@ class Judge:
                 letters[run] = "F" if last_marks[run] == FAILED else "R"
             elif letters[run] == "P" and last_marks[run] == FAILED:
                 letters[run] = "N"
-        return Results(list(letters), "".join(letters.values()))
+        return RunResults(list(letters), "".join(letters.values()))
 
     def judge(self, test: str) -> TestRecord:
         series = self._history.tests[test]
@@ -178,13 +178,13 @@ class Judge:
         same_size = [size == ranks[-1] for size in ranks]
         return list(compress(seconds, same_size)), list(compress(placements, same_size))
 
-    def _health(self, results: Results) -> tuple[Trend, int | None]:
+    def _health(self, results: RunResults) -> tuple[Trend, int | None]:
         """Stable, flaky, or broken and since which run."""
         if "F" not in results.letters and "R" not in results.letters:
             return Trend.STABLE, None
         streak_start = len(results.letters.rstrip("FN"))
         streak = results.letters.count("F", streak_start)
-        earlier = self._own_results(Results(results.runs[:streak_start], results.letters[:streak_start]))
+        earlier = self._own_results(RunResults(results.runs[:streak_start], results.letters[:streak_start]))
         flaky = is_flaky(earlier.letters, [self._history.runs[run].commit for run in earlier.runs])
         if flaky and (1 - earlier.letters.count("P") / len(earlier.letters)) ** streak >= _BY_CHANCE:
             return Trend.FLAKY, None
@@ -192,7 +192,7 @@ class Judge:
             return Trend.BROKEN, results.runs[streak_start]
         return Trend.STABLE, None
 
-    def _own_results(self, results: Results) -> Results:
+    def _own_results(self, results: RunResults) -> RunResults:
         """Without those that a node or an outburst explains."""
         pairs = zip(results.runs, results.letters, strict=True)
         return results.only([letter != "N" and run not in self.outbursts for run, letter in pairs])

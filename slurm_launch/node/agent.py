@@ -37,7 +37,7 @@ class NodeAgent:
         self._step = step
         identity = identify(os.environ)
         self._node = identity.node
-        self._node_dir = NodeDir(user_root(EntryOptions(step.given).node_dir, os.environ), self._node)
+        self._node_dir = NodeDir(user_root(EntryOptions(step.raw_options).node_dir, os.environ), self._node)
         self._scratch = self._node_dir.job_entry(step.job_key)
         self._in_use_descriptor: int | None = None
         self._inbox = LocalListener(agent_socket_name(step, self._node))
@@ -118,7 +118,7 @@ class NodeAgent:
     def _disk_trouble(self) -> str:
         if self._in_use_descriptor is not None and not os.fstat(self._in_use_descriptor).st_nlink:
             return f"the disk of {self._node_dir.root} was wiped"
-        temp = dict(EntryOptions(self._step.given).env).get("TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+        temp = dict(EntryOptions(self._step.raw_options).env).get("TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
         return next(filter(None, map(full_disk, (temp, self._node_dir.root, "/dev/shm"))), "")
 
     def _take_crash_outputs(self) -> None:

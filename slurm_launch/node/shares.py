@@ -30,8 +30,8 @@ def narrow_gpus(env: MutableMapping[str, str], share: Share, local_rank: int) ->
         if share.gpu_count:
             gpus = gpus[share.first_gpu : share.first_gpu + share.gpu_count]
         if share.slots and gpus:
-            slots = [share.slots[local_rank]] if share.gpus_per_task else share.slots
-            gpus = part_of(gpus, slots, share.slot_count)
+            slots = share.slots[local_rank] if share.gpus_per_task else [slot for own in share.slots for slot in own]
+            gpus = part_of(gpus, slots, share.slot_count)[: share.gpus_per_rank or None]
         env[name] = ",".join(gpus)
 
 
@@ -39,7 +39,7 @@ def bind_cpus(share: Share, local_rank: int) -> None:
     """With fewer CPUs than slots, the kernel balances the ranks better than a binding could."""
     cpus = os.sched_getaffinity(0)
     if share.slots and len(cpus) >= share.slot_count:
-        os.sched_setaffinity(0, part_of(sorted(cpus, key=_core_of), [share.slots[local_rank]], share.slot_count))
+        os.sched_setaffinity(0, part_of(sorted(cpus, key=_core_of), share.slots[local_rank], share.slot_count))
 
 
 def _core_of(cpu: int) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from slurm_launch.core.clock import Deadline
 from slurm_launch.core.outcome import Fault, LaunchError, Outcome
-from slurm_launch.core.protocol import Beat, Hello, Lines, Message, Ping, Signalled, is_for_plugin, parse
+from slurm_launch.core.protocol import Beat, Hello, Lines, Message, Ping, PluginOrder, Signalled, parse
 from slurm_launch.core.step import StepSpec
 
 _CONNECT_TIMEOUT = 20.0
@@ -106,9 +106,10 @@ class Uplink:
             raise SupervisorLost
         self._silence = 0.0
         for line in self._lines.feed(data):
-            if is_for_plugin(line):
+            order = parse(line)
+            if isinstance(order, PluginOrder):
                 to_plugin(line + b"\n")
-            elif not isinstance(order := parse(line), Ping):
+            elif not isinstance(order, Ping):
                 yield order
 
 

@@ -11,11 +11,11 @@ import os
 
 import pytest
 
-from .channel import Channel, HookWrapper, RankSpec
-from .collection import Collection
+from .channel import Channel, CurrentTry, HookWrapper, RankSpec
+from .collection import CollectedItems
 from .loop import RunLoop
-from .overrides import OptionOverrides
 from .stacks import StackFile
+from .takeover import Takeover
 from .tracebacks import plain_traceback
 
 _SPEC = "SLURM_LAUNCH_PLUGIN"
@@ -36,12 +36,13 @@ def _open_session(config: pytest.Config) -> Channel:
     config.add_cleanup(channel.close)
     _leave_environment(config, spec)
     stack_file = StackFile(channel)
-    overrides = OptionOverrides(channel, spec)
-    collection = Collection(channel)
-    loop = RunLoop(channel, spec, overrides, collection, stack_file)
-    for part in (stack_file, overrides, collection, loop):
+    current = CurrentTry()
+    takeover = Takeover(config, channel, spec, current)
+    collection = CollectedItems(channel)
+    loop = RunLoop(channel, spec, current, takeover, collection, stack_file)
+    for part in (stack_file, collection, loop):
         config.pluginmanager.register(part, f"slurm-launch-{type(part).__name__}")
-    channel.send("SessionStarted", junit_path=overrides.junit_path(config.known_args_namespace))
+    channel.send("SessionStarted", junit_path=takeover.junit_path)
     if spec.prestarted:
         channel.receive("Proceed")
     return channel

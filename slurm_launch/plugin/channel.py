@@ -92,6 +92,16 @@ class RankSpec:
         self.rank = rank
 
 
+class CurrentTry:
+    """The test that this rank is in. The run loop keeps it up to date."""
+
+    def __init__(self) -> None:
+        self.test = ""  # Its id, as the supervisor knows it. Empty between tests.
+        self.position = 0
+        self.repeat = False  # It has its verdict, and runs only for a later test's sake. Its result counts nowhere.
+        self.shared_tmp = ""  # The name of its shared_tmp_path, once it has asked for one.
+
+
 class Channel:
     """Sends messages and waits for orders. `core/protocol.py` defines both."""
 

@@ -13,12 +13,12 @@ from typing import Any
 import pytest
 
 from .channel import Channel, HookWrapper, clip
-from .other_plugins import OtherPlugins
 from .tracebacks import MAX_TRACEBACK
 
 _MAX_ID = 2000
 _MAX_TESTS = 500_000
 _CHUNK = 200_000
+Reader = Callable[[pytest.Item], dict[str, Any]]  # Gives some fields of the protocol's `Item`.
 
 
 def _short_id(text: str) -> str:
@@ -47,7 +47,7 @@ class _DryRunGuard:
     pytest_runtest_setup = pytest_runtest_logstart
 
 
-class Collection:
+class CollectedItems:
     """The tests, each under the id that it had before any conftest could put the rank into it."""
 
     def __init__(self, channel: Channel) -> None:
@@ -133,9 +133,9 @@ class Collection:
         # Checksums are enough against accidents, and hashlib would cost every rank 4 ms.
         return f"{len(data)}-{zlib.crc32(data):08x}-{zlib.adler32(data):08x}"
 
-    def send_items(self, others: OtherPlugins, keywords: bool) -> None:
+    def send_items(self, readers: list[Reader], keywords: bool) -> None:
         chunk, size = [], 0
-        for described in (*(self._describe(item, others, keywords) for item in self.items), *self._skipped_modules):
+        for described in (*(self._describe(item, readers, keywords) for item in self.items), *self._skipped_modules):
             chunk.append(described)
             size += len(ascii(described))
             if size > _CHUNK:
@@ -143,8 +143,10 @@ class Collection:
                 chunk, size = [], 0
         self._channel.send("Items", items=chunk, last=True)
 
-    def _describe(self, item: pytest.Item, others: OtherPlugins, keywords: bool) -> dict[str, Any]:
-        described = {"id": self.id_of(item), "label": _short_id(str(item)), **others.describe(item)}
+    def _describe(self, item: pytest.Item, readers: list[Reader], keywords: bool) -> dict[str, Any]:
+        described: dict[str, Any] = {"id": self.id_of(item), "label": _short_id(str(item))}
+        for read in readers:
+            described.update(read(item))
         if code := getattr(getattr(item, "function", None), "__code__", None):
             described["line_number"] = code.co_firstlineno
         if marks := list(item.iter_markers()):

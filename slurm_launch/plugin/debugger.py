@@ -53,15 +53,15 @@ class Terminal:
     def _send(self, prompt: bool) -> None:
         text, self._unsent = self._unsent, ""
         while len(text) > _CHUNK:
-            self._channel.send("Said", text=text[:_CHUNK])
+            self._channel.send("TerminalOutput", text=text[:_CHUNK])
             text = text[_CHUNK:]
-        self._channel.send("Said", text=text, prompt=prompt)
+        self._channel.send("TerminalOutput", text=text, prompt=prompt)
 
     def readline(self) -> str:
         if self._attached:
             self._send(prompt=True)
-            order = self._channel.receive("Typed", "TerminalDetached")
-            if order["type"] == "Typed":
+            order = self._channel.receive("TerminalInput", "TerminalDetached")
+            if order["type"] == "TerminalInput":
                 return f"{order['text']}\n"
             self._attached = False
         return "continue\n"  # The terminal has gone, and the run goes on.

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import os
-import re
-import warnings
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .channel import Channel, HookWrapper, Order, RankSpec, clip, mpi_size, real
-from .collection import Collection
+from .channel import Channel, CurrentTry, HookWrapper, Order, RankSpec, clip, mpi_size, real
+from .collection import CollectedItems
 from .debugger import RemotePdb, Terminal
 from .leaks import LeakWatch
-from .other_plugins import OtherPlugins
-from .overrides import OptionOverrides
 from .reporter import Reporter
+from .shapes import ShapeReader
 from .stacks import StackFile
+from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, plain_traceback
-
-_MAX_WARNINGS = 200
 
 
 class RunLoop:
@@ -31,19 +24,17 @@ class RunLoop:
         self,
         channel: Channel,
         spec: RankSpec,
-        overrides: OptionOverrides,
-        collection: Collection,
+        current: CurrentTry,
+        takeover: Takeover,
+        collection: CollectedItems,
         stack_file: StackFile,
     ) -> None:
         self._channel = channel
         self._spec = spec
-        self._overrides = overrides
+        self._takeover = takeover
         self._collection = collection
         self._stack_file = stack_file
-        self._test = ""
-        self._position = 0
-        self._shared_tmp = ""
-        self._warnings: set[str] = set()
+        self._current = current
         self._finished = False
 
     @pytest.hookimpl(trylast=True)
@@ -54,20 +45,21 @@ class RunLoop:
 
     def run(self, session: pytest.Session, hook_owner: object) -> None:
         config = session.config
-        self._overrides.after_collection(config)
+        self._takeover.after_collection(config)
         self._collection.learn_order(session, hook_owner)
-        others = OtherPlugins(config, self._collection.collected)
-        reporter = Reporter(self._channel, self._stack_file, others)
+        shapes = ShapeReader(config, self._collection.collected)
+        reporter = Reporter(self._channel, self._stack_file, self._takeover)
         leaks = LeakWatch(self._channel, self._spec.parent)
         config.pluginmanager.register(reporter, "slurm-launch-Reporter")
         config.pluginmanager.register(leaks, "slurm-launch-LeakWatch")
         RemotePdb.terminal = Terminal(self._channel, lambda: reporter.last_failure)
-        settings = {"timeout": others.default_timeout, "unmarked_serial": others.unmarked_serial}
-        of_first_rank = {"settings": {**settings, **self._overrides.settings}} if self._spec.rank == 0 else {}
+        of_first_rank = (
+            {"settings": self._takeover.settings, "conventions": shapes.conventions} if self._spec.rank == 0 else {}
+        )
         self._channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), **of_first_rank)
         while (order := self._channel.receive("FinishSession", "ListItems", "RunTest"))["type"] != "FinishSession":
             if order["type"] == "ListItems":
-                self._collection.send_items(others, order["keywords"])
+                self._collection.send_items([shapes.describe, self._takeover.describe], order["keywords"])
                 continue
             self._run_test(session, order, reporter, leaks)
             if session.shouldfail:
@@ -76,6 +68,7 @@ class RunLoop:
                 raise session.Interrupted(session.shouldstop)
         self._leave_scopes(session, None)
         leaks.report()
+        self._takeover.after_last_test(session)
         if order["failed"]:
             session.testsfailed += 1
         self._finished = True
@@ -83,25 +76,27 @@ class RunLoop:
 
     def _run_test(self, session: pytest.Session, order: Order, reporter: Reporter, leaks: LeakWatch) -> None:
         items = self._collection.items
-        self._position, self._shared_tmp = order["position"], ""
-        item = items[self._position]
+        current = self._current
+        current.position, current.shared_tmp = order["position"], ""
+        item = items[current.position]
         following = None if order["following"] is None else items[order["following"]]
         self._leave_scopes(session, item)
         self._channel.progress_pause = 1
-        self._test = leaks.test = self._collection.id_of(item)
+        current.test = leaks.test = self._collection.id_of(item)
         if order["execution_count"] > 1 or hasattr(session.config.option, "reruns"):
             setattr(item, "execution_count", order["execution_count"])  # noqa: B010 - pytest-rerunfailures documents it
-        self._restore_basetemp(session.config)
-        reporter.begin(item, self._position, following is None or following.parent is not item.parent)
+        self._takeover.before_test(item)
+        reporter.begin(item, current.position, following is None or following.parent is not item.parent)
         failures = session.testsfailed
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if not self._channel.is_open:
             real._exit(0)  # This is a child that the test forked, and that did not exit.
         if order["waived"]:
             session.testsfailed = failures  # So that the exit status, which a script obeys, agrees.
-        leaks.note(self._test)
-        reporter.end(self._shared_tmp)
-        self._test = ""
+        leaks.note(current.test)
+        self._takeover.after_test(item)
+        reporter.end(current.shared_tmp)
+        current.test = ""
 
     def _leave_scopes(self, session: pytest.Session, item: pytest.Item | None) -> None:
         """The last test kept the fixtures of the one that was expected. Tear down those that `item` does not share."""
@@ -114,36 +109,6 @@ class RunLoop:
         self._channel.send(
             "TeardownFinished", error=plain_traceback(call.excinfo.value) if call.excinfo and failed else ""
         )
-
-    def _restore_basetemp(self, config: pytest.Config) -> None:
-        """Another job's epilog may have emptied /tmp."""
-        if basetemp := getattr(getattr(config, "_tmp_path_factory", None), "_basetemp", None):
-            with suppress(OSError):
-                real.mkdir(str(basetemp), 0o700)
-
-    @pytest.fixture
-    def shared_tmp_path(self) -> Path:
-        """One new directory for all ranks of this test, on the shared filesystem. It is kept if the test fails."""
-        name = re.sub(r"\W", "_", self._test.rpartition("::")[2])[:30]
-        self._shared_tmp = f"{name}-{self._spec.step}-{self._position}"
-        path = os.path.join(self._spec.shared_tmp, self._shared_tmp)
-        for directory in (self._spec.shared_tmp, path):
-            with suppress(FileExistsError):  # Every rank makes it, since NFS may have cached that it is missing.
-                real.mkdir(directory)
-        return Path(path)
-
-    @pytest.fixture
-    def mpi_tmp_path(self, shared_tmp_path: Path) -> Path:
-        """That of pytest-mpi and pytest-isolate-mpi is rank 0's tmp_path, which other nodes cannot see."""
-        return shared_tmp_path
-
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        seen = warning_message
-        text = clip(f"{seen.filename}:{seen.lineno}: {seen.category.__name__}: {seen.message}", 2000)
-        text = re.sub(r"^.*/site-packages/", "", text, count=1)  # Each node has its own install.
-        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
-            self._warnings.add(text)
-            self._channel.send("WarningSeen", text=text, test=self._test)
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._channel.send("Interrupted", text=clip(excinfo.exconly(), MAX_TRACEBACK))

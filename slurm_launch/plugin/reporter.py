@@ -10,8 +10,8 @@ import pytest
 
 from .channel import Channel, HookWrapper, clip, mpi_size, real
 from .collection import skip_reason
-from .other_plugins import OtherPlugins
 from .stacks import StackFile
+from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, headline, is_independent, line_in, plain_traceback, stack_digest
 
 _MAX_OUTPUT = 4000  # For each section, in a report.
@@ -45,10 +45,10 @@ class Reporter:
     It is registered after all conftests, so that its hook wrappers are the innermost and the outermost.
     """
 
-    def __init__(self, channel: Channel, stack_file: StackFile, others: OtherPlugins) -> None:
+    def __init__(self, channel: Channel, stack_file: StackFile, takeover: Takeover) -> None:
         self._channel = channel
         self._stack_file = stack_file
-        self._others = others
+        self._takeover = takeover
         self._limited = False
         self.last_failure = ""
 
@@ -188,7 +188,7 @@ class Reporter:
     def _classify(self, error: BaseException | None) -> dict[str, bool]:
         """Once for each error, though that is sent twice: a user's rerun filter may count its calls."""
         if not self._classified or self._classified[0] is not error:
-            forbids_rerun = self._others.forbids_rerun(self._item, error)
+            forbids_rerun = self._takeover.forbids_rerun(self._item, error)
             self._classified = error, {"independent": is_independent(error), "forbids_rerun": forbids_rerun}
         return self._classified[1]
 

@@ -8,21 +8,21 @@ from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.node.identity import Identity
-from slurm_launch.rank.markers import PHASES, Decision, Marker, Phase
+from slurm_launch.rank.markers import PHASES, Decision, Marker, RankPhase
 
 # The first rank to be ready leads, so its time is up first. The others decide only if it has died.
 _LEADER_HEAD_START = 2.0
 # How long a proposal that lost may stay without a visible winner.
 _VISIBILITY = 120.0
 _PROGRESS = {
-    Phase.ABSENT: "never started",
-    Phase.STARTED: "started, but not yet installing",
-    Phase.INSTALLING: "still installing",
-    Phase.PREPARING: "still in --prepare",
+    RankPhase.ABSENT: "never started",
+    RankPhase.STARTED: "started, but not yet installing",
+    RankPhase.INSTALLING: "still installing",
+    RankPhase.PREPARING: "still in --prepare",
 }
 
 
-Missing = dict[tuple[Phase, str], list[int]]  # The ranks that are not ready, by how far they got and by node.
+Missing = dict[tuple[RankPhase, str], list[int]]  # The ranks that are not ready, by how far they got and by node.
 
 
 class Store(Protocol):
@@ -52,7 +52,7 @@ class Barrier:
         self._identity = identity
         self._clock = clock
 
-    def mark(self, phase: Phase) -> None:
+    def mark(self, phase: RankPhase) -> None:
         if not self._store.mark(Marker(phase, self._identity.rank, self._identity.node)):
             raise UsageError(
                 f"rank {self._identity.rank} has been at this barrier before; "
@@ -74,7 +74,7 @@ class Barrier:
 
         Ranks that are known to be at work, as against absent, get `busy_allowance` more.
         """
-        self.mark(Phase.READY)
+        self.mark(RankPhase.READY)
         start = self._clock()
         leading = self._store.claim_lead()
         next_report, outbid_at = 5.0, None
@@ -85,7 +85,7 @@ class Barrier:
                     raise LaunchError(Outcome.BARRIER_FAILED, "the barrier's decision never became visible")
             elif leading or waited > timeout + busy_allowance + _LEADER_HEAD_START:
                 missing = self._missing()
-                any_absent = any(phase is Phase.ABSENT for phase, _ in missing)
+                any_absent = any(phase is RankPhase.ABSENT for phase, _ in missing)
                 limit = timeout if any_absent else timeout + busy_allowance
                 if not missing or waited >= limit:
                     if self._propose(self._decide(missing, timeout, leading)):
@@ -128,8 +128,8 @@ class Barrier:
         vacant = vacancies.elements()
         missing: Missing = {}
         for rank, host in enumerate(self._identity.hosts):
-            marker = furthest.get(rank) or Marker(Phase.ABSENT, rank, next(vacant, host))
-            if marker.phase is not Phase.READY:
+            marker = furthest.get(rank) or Marker(RankPhase.ABSENT, rank, next(vacant, host))
+            if marker.phase is not RankPhase.READY:
                 missing.setdefault((marker.phase, marker.node), []).append(rank)
         return missing
 
@@ -137,6 +137,6 @@ class Barrier:
         size = self._identity.size
         lines = [f"{size - sum(map(len, missing.values()))} of {size} ranks ready"]
         for (phase, node), ranks in missing.items():
-            log = f" ({self._logs}/install-{node}.log)" if phase is Phase.INSTALLING else ""
+            log = f" ({self._logs}/install-{node}.log)" if phase is RankPhase.INSTALLING else ""
             lines.append(f"  {name_ranks(ranks, [node] * size)}: {_PROGRESS[phase]}{log}")
         return "\n".join(lines)

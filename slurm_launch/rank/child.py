@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from slurm_launch.core import processes, protocol
 from slurm_launch.core.codec import Record
-from slurm_launch.core.environment import outside_job, outside_step
+from slurm_launch.core.environment import scrubbed
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.step import PytestSpec, StepSpec
 from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import Identity
-from slurm_launch.node.install import InstallSite
+from slurm_launch.node.install.lookup import InstallSite
 from slurm_launch.node.uplink import ENDING_SIGNALS
 from slurm_launch.rank.entrypoint import Entrypoint, RankSetup, exec_command, say
 
@@ -56,7 +56,7 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
     image_directory = os.getcwd() if step.keep_workdir else ""
     os.chdir(step.directory)
     os.environ.update(step.env)
-    options = EntryOptions(step.given)
+    options = EntryOptions(step.raw_options)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
     install_log = os.path.join(os.path.dirname(step.rank_log), f"install-{identity.node}.log")
     step_key = f"{step.job_key}-{step.name}"
@@ -71,7 +71,7 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
     if image_directory:
         os.chdir(image_directory)
     if step.scrub_mpi_env and not is_worker:
-        env = scrubbed(env, options)
+        env = scrubbed(env, options.env)
     if step.pytest and not is_worker:
         name = f"{step.name}-rank{identity.rank}"
         scratch = os.path.join(node_dir.job_entry(step.job_key), name)
@@ -81,14 +81,6 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
         env["SLURM_LAUNCH_STACK_FILE"] = child_setup.stack_file
     parent.sendall(protocol.Released().line())
     exec_command(command, env)
-
-
-def scrubbed(env: dict[str, str], options: EntryOptions) -> dict[str, str]:
-    """Without the job's variables too: an MPI that sees a job around it tries to join that job's step."""
-    ours = {name: value for name, value in outside_step(env).items() if name.startswith("SLURM_LAUNCH_")}
-    # What --env has set stays. PATH stays as it is now, with the install at its front.
-    users = {name: value for name, value in options.env if name != "PATH"}
-    return outside_job(env) | ours | users
 
 
 def _inject_plugin(env: dict[str, str], spec: PytestSpec, step: str, scratch: str, child_setup: ChildSetup) -> None:

@@ -12,9 +12,9 @@ from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, as_launch_error
 from slurm_launch.core.processes import restore_signals
 from slurm_launch.node.identity import Identity
-from slurm_launch.node.install import InstallSite, activate, ensure_installed
+from slurm_launch.node.install.lookup import InstallSite, activate, ensure_installed
 from slurm_launch.rank.barrier import Aborted, Barrier
-from slurm_launch.rank.markers import MarkerDirectory, Phase
+from slurm_launch.rank.markers import MarkerDirectory, RankPhase
 
 
 def say(text: str) -> None:
@@ -45,7 +45,7 @@ class Entrypoint:
 
     def prepare_and_wait(self) -> dict[str, str]:
         """Returns the command's environment once every rank may start. A failure here ends them all."""
-        self._mark(Phase.STARTED)
+        self._mark(RankPhase.STARTED)
         try:
             try:
                 self._raise_if_aborted()
@@ -60,7 +60,7 @@ class Entrypoint:
                     self._barrier.abort(error)
             raise
 
-    def _mark(self, phase: Phase) -> None:
+    def _mark(self, phase: RankPhase) -> None:
         if self._barrier:
             self._barrier.mark(phase)
 
@@ -84,7 +84,7 @@ class Entrypoint:
 
             env = source(options.source, self._where, env, options.install_timeout, self._raise_if_aborted)
         if options.install or options.requirements:
-            self._mark(Phase.INSTALLING)
+            self._mark(RankPhase.INSTALLING)
             sourced = os.getcwd()
             os.chdir(start)  # The recipe's paths are relative to it.
             prefix = ensure_installed(options, site, env, self._raise_if_aborted)
@@ -100,7 +100,7 @@ class Entrypoint:
         elif identity.rank == 0:
             from slurm_launch.rank.hooks import prepare
 
-            self._mark(Phase.PREPARING)
+            self._mark(RankPhase.PREPARING)
             prepare(options.prepare, self._where, outside_step(env), options.install_timeout, self._raise_if_aborted)
         return env
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slurm_launch.core.files import listing, read_listed, retry_on_errno, write_once
 
 
-class Phase(StrEnum):
+class RankPhase(StrEnum):
     """How far a rank has got, in order."""
 
     ABSENT = ""  # No marker has this.
@@ -18,13 +18,13 @@ class Phase(StrEnum):
     READY = "ready"
 
 
-PHASES = tuple(Phase)
+PHASES = tuple(RankPhase)
 
 
 class Marker(NamedTuple):
     """A rank has got this far."""
 
-    phase: Phase
+    phase: RankPhase
     rank: int
     node: str
 
@@ -65,7 +65,7 @@ class MarkerDirectory:
             phase, _, rest = name.partition(".")
             rank, _, node = rest.partition(".")
             if phase and phase in PHASES and rank.isdecimal() and node:
-                found.append(Marker(Phase(phase), int(rank), node))
+                found.append(Marker(RankPhase(phase), int(rank), node))
         return found
 
     def claim_lead(self) -> bool:

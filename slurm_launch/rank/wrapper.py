@@ -14,7 +14,7 @@ from slurm_launch.rank.entrypoint import exec_command
 
 def enter_wrapper(step_file: str, launch_script: str) -> NoReturn:
     step = StepSpec.read(step_file)
-    options, identity = RoleOptions(step.given), identify(os.environ)
+    options, identity = RoleOptions(step.raw_options), identify(os.environ)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
     entry = node_dir.job_entry(step.job_key)
     node_dir.hold(entry)

@@ -1,1 +1,1 @@
-"""From journals to a verdict, and from the verdict to each kind of report."""
+"""From a verdict to each kind of report."""

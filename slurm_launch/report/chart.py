@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.report.ledger import AttemptState
 from slurm_launch.report.markup import Markup, label, tag
+from slurm_launch.results.ledger import AttemptState
 
 LEFT, RIGHT = 150, 1060  # Of the bars. Labels go to their left.
 IDLE = "#eaeef2"

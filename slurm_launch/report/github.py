@@ -9,7 +9,7 @@ from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import name_some, plural
 from slurm_launch.report.markup import Markup, tag
 from slurm_launch.report.text import counts_text, findings_text, note_on, printable, status_word
-from slurm_launch.report.verdict import Result, Verdict
+from slurm_launch.results.verdict import Result, Verdict
 from slurm_launch.rundir.events import Judged
 
 # The runner's limits for one step. It drops further annotations, and the whole of a summary that is too large.

@@ -6,7 +6,7 @@ from slurm_launch.core.names import from_spans, name_ranks, plural
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.markup import Markup, box, label, tag
 from slurm_launch.report.text import note_on, status_word
-from slurm_launch.report.verdict import Result
+from slurm_launch.results.verdict import Result
 from slurm_launch.rundir.events import Blame
 
 COLOURS = {

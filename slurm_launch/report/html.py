@@ -18,7 +18,7 @@ from slurm_launch.report.slots import slots_html
 from slurm_launch.report.text import counts_text, layout_text
 from slurm_launch.report.timeline import timeline_html
 from slurm_launch.report.utilisation import utilisation_text, worlds_of
-from slurm_launch.report.verdict import Result, Verdict, conclusion_of
+from slurm_launch.results.verdict import Result, Verdict, conclusion_of
 from slurm_launch.rundir.events import Blame, Finding
 from slurm_launch.rundir.paths import RunDir
 
@@ -149,7 +149,7 @@ def _attempts(verdict: Verdict, anchors: dict[str, str]) -> Iterator[Markup]:
         shard = ""
         if len(verdict.ledgers) > 1 and ledger.info.group:
             shard = f"shard {ledger.info.group}, "
-        for _, start in sorted(ledger.starts.items()):
+        for _, start in sorted(ledger.attempts.items()):
             reason = conclusion_of(start, start is ledger.last).reason
             yield tag("h3", f"{shard}attempt {start.attempt}, job {start.job_id or 'none'}: {reason}")
             worlds = worlds_of(start, ledger.info.judged_role)

@@ -5,7 +5,7 @@ from collections.abc import Set
 
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.report.text import failure_text, findings_text, printable, try_text
-from slurm_launch.report.verdict import Result, Verdict
+from slurm_launch.results.verdict import Result, Verdict
 from slurm_launch.rundir.events import Problem
 
 

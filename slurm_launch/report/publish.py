@@ -12,13 +12,14 @@ from slurm_launch.report.pytest_cache import write_caches
 from slurm_launch.report.tries import tries_jsonl
 from slurm_launch.report.usage import usage_of
 from slurm_launch.report.utilisation import utilisation_of
-from slurm_launch.report.verdict import Verdict, conclusion_of
+from slurm_launch.results.verdict import Verdict, conclusion_of
 from slurm_launch.rundir.paths import RunDir
-from slurm_launch.rundir.spec import FORMAT
+
+RESULT_FORMAT = 1
 
 
 def result_of(verdict: Verdict) -> dict[str, object]:
-    starts = verdict.starts
+    starts = verdict.attempts
     lasts = [ledger.last for ledger in verdict.ledgers]
     attempts = []
     for start in starts:
@@ -41,7 +42,7 @@ def result_of(verdict: Verdict) -> dict[str, object]:
     info = verdict.ledgers[0].info
     job_id = starts[-1].job_id if starts else ""
     return {
-        "format": FORMAT,
+        "format": RESULT_FORMAT,
         "outcome": verdict.outcome.label,
         "exit_code": verdict.outcome.value,
         "cause": verdict.cause,

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from slurm_launch.core.files import is_listed, read_listed, write_atomically
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.ledger import Ledger
+from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.events import Caching, Judged
 
 LAST_FAILED, NODE_IDS, STEPWISE = KEYS = ("cache/lastfailed", "cache/nodeids", "cache/stepwise")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.verdict import Verdict
+from slurm_launch.results.verdict import Verdict
 from slurm_launch.rundir.events import Summarising, Warned
 
 MAX_WARNINGS = 200

@@ -9,9 +9,9 @@ from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.chart import IDLE, Axis, bars, outline
 from slurm_launch.report.grid import COLOURS as STATUS_COLOURS
-from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.report.markup import Markup, box, label, legend, tag
-from slurm_launch.report.utilisation import Busy, World
+from slurm_launch.report.utilisation import Busy, WorldSpan
+from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import Blame
 
 MAX_ROWS = 64  # In a larger pool, a row stands for several slots.
@@ -41,11 +41,11 @@ class _Rows:
         self._row_of = {slot: row for row, slots in enumerate(self.slots) for slot in slots}
         self.height = min(_ROW, _MAX_HEIGHT // len(self.slots))
 
-    def shares(self, world: World) -> Counter[int]:
+    def shares(self, world: WorldSpan) -> Counter[int]:
         """How many of each row's slots a world has."""
         return Counter(self._row_of[slot] for slot in world.slots if slot in self._row_of)
 
-    def blocks(self, world: World) -> list[tuple[int, int]]:
+    def blocks(self, world: WorldSpan) -> list[tuple[int, int]]:
         """The top and the height of each run of rows that a world is in."""
         blocks: list[tuple[int, int]] = []
         for top in (row * self.height for row in sorted(self.shares(world))):
@@ -75,7 +75,7 @@ def _bar(axis: Axis, blocks: list[tuple[int, int]], start: float, end: float, le
     return (outline(axis.x(start), top, width, height - 1) for top, height in blocks)
 
 
-def _shades(axis: Axis, rows: _Rows, worlds: list[World]) -> Iterator[Markup]:
+def _shades(axis: Axis, rows: _Rows, worlds: list[WorldSpan]) -> Iterator[Markup]:
     """Each cell is the darker, the more of its slots' time went into tests."""
     seconds = axis.seconds / _COLUMNS
     cells = [[0.0] * _COLUMNS for _ in rows.slots]
@@ -103,7 +103,7 @@ def _shades(axis: Axis, rows: _Rows, worlds: list[World]) -> Iterator[Markup]:
         yield bars(found, COLOURS["passed"], tip, fill_opacity=share, shape_rendering="crispEdges")
 
 
-def slots_html(start: AttemptState, worlds: list[World], ledger: Ledger, anchors: dict[str, str]) -> Markup:
+def slots_html(start: AttemptState, worlds: list[WorldSpan], ledger: Ledger, anchors: dict[str, str]) -> Markup:
     """`anchors` has the places of the tests whose evidence is on the page."""
     axis, rows = Axis(start), _Rows(start.slots)
     height = rows.height * len(rows.slots)

@@ -8,7 +8,7 @@ from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.pytest_summary import durations_section, statuses_to_list, warnings_section
 from slurm_launch.report.utilisation import utilisation_text
-from slurm_launch.report.verdict import Result, Verdict
+from slurm_launch.results.verdict import Result, Verdict
 from slurm_launch.rundir.events import Finding, Judged
 from slurm_launch.rundir.paths import RunDir
 

@@ -4,9 +4,9 @@ from enum import StrEnum
 
 from slurm_launch.core.clock import format_duration
 from slurm_launch.report.chart import IDLE, LEFT, Axis, Interval, bars, joined, outline
-from slurm_launch.report.ledger import AttemptState
 from slurm_launch.report.markup import Markup, box, label, legend, tag
-from slurm_launch.report.utilisation import World
+from slurm_launch.report.utilisation import WorldSpan
+from slurm_launch.results.ledger import AttemptState
 from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 from slurm_launch.rundir.spec import RunInfo
 
@@ -41,7 +41,7 @@ Lane = tuple[str, str]  # A node and a role.
 Activities = dict[Activity, list[Interval]]
 
 
-def lanes_of(start: AttemptState, worlds: list[World], info: RunInfo) -> dict[Lane, Activities]:
+def lanes_of(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> dict[Lane, Activities]:
     """Each activity's intervals are in order, and do not overlap."""
     lanes: dict[Lane, Activities] = {}
     roles: dict[str, str] = {}
@@ -55,7 +55,7 @@ def lanes_of(start: AttemptState, worlds: list[World], info: RunInfo) -> dict[La
             case StepBegan(step, role, hosts):
                 roles[step] = role
                 doing |= {(step, node): (Activity.INSTALL, entry.at) for node in hosts}
-            case NodePhase(step, node, phase) if (step, node) in doing and phase is not StepPhase.STARTED:
+            case NodePhase(step, node, phase) if (step, node) in doing:
                 note(step, node, *doing.pop((step, node)), entry.at)
                 if phase is StepPhase.INSTALLED:
                     doing[step, node] = (Activity.BARRIER, entry.at)
@@ -91,7 +91,7 @@ def idle_seconds(start: AttemptState, lanes: dict[Lane, Activities]) -> float:
     return max(0.0, start.seconds * len(start.nodes) - busy)
 
 
-def timeline_html(start: AttemptState, worlds: list[World], info: RunInfo) -> Markup:
+def timeline_html(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> Markup:
     lanes = lanes_of(start, worlds, info)
     if not lanes:
         return tag("p", "No rank started.")

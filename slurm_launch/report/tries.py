@@ -6,12 +6,12 @@ from typing import Any
 
 from slurm_launch.core.codec import to_json
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.report.utilisation import worlds_of
+from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import Blame
 
 Row = dict[str, Any]
-# The status of a try that says nothing of its test: the cluster, an earlier test or a cancel ended it.
+# The status of a try that says nothing of its test: the cluster, another test, a cancel or the time limit ended it.
 INTERRUPTED = "interrupted"
 
 
@@ -20,7 +20,7 @@ def _tries(start: AttemptState, judged_role: str) -> Iterator[tuple[str, str, fl
     for ended in start.tries:
         judged = ended.judged
         status = judged.status.value
-        if ended.blame in (Blame.CLUSTER, Blame.EARLIER_TEST):
+        if ended.blame not in (None, Blame.TEST) or judged.cut_off:
             status = INTERRUPTED
         elif judged.status is Status.NOT_RUN:
             continue
@@ -46,7 +46,7 @@ def rows_of(ledger: Ledger) -> Iterator[Row]:
         for name, step in ledger.steps.items()
     }
     numbers: Counter[str] = Counter()
-    for _, start in sorted(ledger.starts.items()):
+    for _, start in sorted(ledger.attempts.items()):
         for test, status, seconds, step, extra in _tries(start, ledger.info.judged_role):
             numbers[test] += 1
             result = {"id": test, "status": status, "seconds": round(seconds, 3)}

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from slurm_launch.report.chart import Interval, joined
-from slurm_launch.report.ledger import AttemptState, Ledger
 from slurm_launch.report.timeline import Activity, lanes_of
 from slurm_launch.report.utilisation import worlds_of
+from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.spec import RunInfo
 
 # All but the queue add up to the time for which the nodes were held.
@@ -60,7 +60,7 @@ def usage_of(ledgers: Iterable[Ledger]) -> Usage:
     node_seconds, gpu_seconds = dict.fromkeys(PHASES, 0.0), dict.fromkeys(PHASES, 0.0)
     slots_per_node = 0.0
     for ledger in ledgers:
-        for start in ledger.starts.values():
+        for start in ledger.attempts.values():
             if start.slots:
                 slots_per_node = len(start.slots) / len(set(start.slots))
             for node, phases in _seconds_by_node(start, ledger.info):

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.report.ledger import AttemptState, Ledger, Try
-from slurm_launch.report.verdict import Verdict
+from slurm_launch.results.ledger import AttemptState, Ledger, Try
+from slurm_launch.results.verdict import Verdict
 from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 
 # `--worlds auto` is suggested only if it would save both of these.
@@ -21,7 +21,7 @@ class Busy(NamedTuple):
     ended: Try | None  # None if the attempt ended first.
 
 
-class World:
+class WorldSpan:
     """One step of the judged role, on its attempt's clock."""
 
     def __init__(self, step: StepBegan, slots: tuple[int, ...], start: float, end: float) -> None:
@@ -53,12 +53,12 @@ def _slots_of(step: StepBegan, pool: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(free[host].pop(0) for host in step.hosts if free.get(host))
 
 
-def worlds_of(start: AttemptState, judged_role: str) -> list[World]:
-    worlds: dict[str, World] = {}
+def worlds_of(start: AttemptState, judged_role: str) -> list[WorldSpan]:
+    worlds: dict[str, WorldSpan] = {}
     for entry in start.timeline:
         match event := entry.event:
             case StepBegan() if event.role == judged_role:
-                worlds[event.step] = World(event, _slots_of(event, start.slots), entry.at, start.seconds)
+                worlds[event.step] = WorldSpan(event, _slots_of(event, start.slots), entry.at, start.seconds)
             case NodePhase(step, _, StepPhase.ENDED) if step in worlds:
                 worlds[step].end = entry.at
     for ended in start.tries:
@@ -79,7 +79,7 @@ class _Pool(NamedTuple):
 
     ledger: Ledger
     start: AttemptState
-    worlds: list[World]
+    worlds: list[WorldSpan]
 
 
 def _pools(verdict: Verdict) -> list[_Pool]:
@@ -87,7 +87,7 @@ def _pools(verdict: Verdict) -> list[_Pool]:
         _Pool(ledger, start, worlds_of(start, ledger.info.judged_role))
         for ledger in verdict.ledgers
         if ledger.info.judges_pytest
-        for start in ledger.starts.values()
+        for start in ledger.attempts.values()
     ]
 
 
@@ -102,7 +102,7 @@ def utilisation_of(verdict: Verdict) -> float | None:
     return _share_in_tests(_pools(verdict))
 
 
-def seconds_saved_side_by_side(start: AttemptState, worlds: list[World]) -> float:
+def seconds_saved_side_by_side(start: AttemptState, worlds: list[WorldSpan]) -> float:
     """A careful guess at what `--worlds auto` would take off an attempt that had one world at a time."""
     pool = len(start.slots)
     small = [world for world in worlds if world.busy and 0 < 2 * len(world.slots) <= pool]

@@ -1,4 +1,4 @@
-"""What a journal records. These names and fields are format 1: add to them, never change them."""
+"""What a journal records. A change that old journals cannot meet needs a step in `upgrade.py`."""
 
 from collections.abc import Mapping
 from enum import Enum, StrEnum
@@ -35,13 +35,13 @@ class Alive(NamedTuple):
     """Tells a long test from a supervisor that has frozen."""
 
 
-class Pooled(NamedTuple):
+class SlotsFound(NamedTuple):
     """The slots that this attempt's worlds share."""
 
     hosts: tuple[str, ...]  # The node of each slot.
 
 
-class Equipped(NamedTuple):
+class GpusFound(NamedTuple):
     """The GPUs that the job holds."""
 
     gpus: Mapping[str, int]  # By node.
@@ -53,14 +53,14 @@ class StepBegan(NamedTuple):
     step: str
     role: str
     hosts: tuple[str, ...]  # The node of each rank.
-    slots: tuple[int, ...] = ()  # For a world, each rank's place in `Pooled`. Empty if it has the whole pool.
+    slots: tuple[int, ...] = ()  # Those that a world holds, by their places in `SlotsFound`. Empty for all of them.
     gpus: int = 0  # How many its ranks see, all together.
+    slots_per_rank: int = 1
 
 
 class StepPhase(StrEnum):
     """How far the ranks of a step have got."""
 
-    STARTED = "started"  # Only in old journals.
     INSTALLED = "installed"
     RELEASED = "released"  # By the barrier.
     ENDED = "ended"
@@ -115,8 +115,26 @@ class Planned(NamedTuple):
     caching: Caching = Caching()
 
 
+class Replanned(NamedTuple):
+    """A later world has shown that a session has other tests than were planned."""
+
+    session: int
+    added: tuple[str, ...] = ()
+    withdrawn: tuple[str, ...] = ()
+
+
+class PytestFound(NamedTuple):
+    """The command has turned out to run pytest, so it is judged test by test."""
+
+
+class Widened(NamedTuple):
+    """A world with only some of a node's GPUs lacked or skipped this test, so it goes to one that has them all."""
+
+    test: str
+
+
 class Running(NamedTuple):
-    """A try has begun. It ends with `Judged` or `Retried`, or with its attempt."""
+    """A try has begun. It ends with `Judged`, `Retried` or `Widened`, or with its attempt."""
 
     test: str
     step: str = ""
@@ -137,6 +155,7 @@ class Judged(NamedTuple):
     properties: tuple[tuple[str, ...], ...] = ()
     file: str = ""  # Where it failed, from pytest's rootdir; or else where the test is. Set only for a failure.
     line: int = 0  # From 1.
+    cut_off: bool = False  # The job's time limit ended it, which says nothing of the test.
 
     def waived(self, status: Status, kind: Waive, reason: str, origin: str) -> "Judged":
         because = f" ({reason})" if reason else ""
@@ -152,6 +171,8 @@ class Blame(Enum):
 
     CLUSTER = "cluster"
     EARLIER_TEST = "earlier_test"
+    NEIGHBOUR = "neighbour"  # Another world had a port or memory that it needed.
+    UNDECIDED = "undecided"  # It is part of an experiment, which ends by giving one such try again as what it is.
     TEST = "test"
 
 
@@ -160,7 +181,7 @@ class Retried(NamedTuple):
 
     judged: Judged
     blame: Blame
-    reason: str = ""  # For any other blame: what happened.
+    reason: str = ""  # For any other blame: the evidence.
 
 
 class Warned(NamedTuple):
@@ -212,12 +233,15 @@ Event = (
     Began
     | Queued
     | Alive
-    | Pooled
-    | Equipped
+    | SlotsFound
+    | GpusFound
     | StepBegan
     | NodePhase
     | JunitWanted
     | Planned
+    | Replanned
+    | PytestFound
+    | Widened
     | Running
     | Judged
     | Retried

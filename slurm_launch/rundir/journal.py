@@ -10,6 +10,7 @@ from slurm_launch.core.codec import decode, encode
 from slurm_launch.core.files import read_listed
 from slurm_launch.core.outcome import LaunchError, Outcome
 from slurm_launch.rundir.events import Event
+from slurm_launch.rundir.upgrade import JournalUpgrade
 
 _KINDS = {kind.__name__: kind for kind in get_args(Event)}
 
@@ -59,6 +60,7 @@ class JournalReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
+        self._upgrade = JournalUpgrade()
 
     def read(self) -> list[Entry]:
         """The entries that are new since the last call. A last line that is cut short waits."""
@@ -69,8 +71,8 @@ class JournalReader:
         try:
             return [
                 Entry(record["at"], decode(_KINDS[record["type"]], record))
-                for record in map(json.loads, whole.splitlines())
-                if record["type"] in _KINDS
+                for record in map(self._upgrade, map(json.loads, whole.splitlines()))
+                if record and record["type"] in _KINDS
             ]
         except (ValueError, KeyError, TypeError) as error:
             raise LaunchError(Outcome.INFRASTRUCTURE, f"{self._path} is damaged: {error}") from None

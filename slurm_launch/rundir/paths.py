@@ -11,6 +11,7 @@ from slurm_launch.core.files import is_listed, listing, read_listed, tail, write
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.rundir.events import Concluded
 from slurm_launch.rundir.spec import FORMAT, JobRef, RunInfo, Spec
+from slurm_launch.rundir.upgrade import upgrade_spec
 
 T = TypeVar("T")
 DEFAULT_PARENT = ".slurm-launch"
@@ -109,7 +110,7 @@ class RunDir:
         return info
 
     def spec(self) -> Spec:
-        return decode(Spec, json.loads(read_listed(self.spec_file)))
+        return decode(Spec, upgrade_spec(json.loads(read_listed(self.spec_file))))
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self, number)

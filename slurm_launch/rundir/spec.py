@@ -11,7 +11,7 @@ from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import MAX_RANKS, JudgeMode, RoleOptions, RunOptions
 from slurm_launch.core.testlist import Rule
 
-FORMAT = 1
+FORMAT = 2  # Of the run directory. `upgrade.py` reads the earlier ones.
 STOP_TIMEOUT = 120.0
 
 
@@ -48,7 +48,7 @@ class Role(NamedTuple):
 
     name: str
     command: tuple[str, ...]
-    given: dict[str, Raw]
+    raw_options: dict[str, Raw]
     # Each rank's node, by position in the allocation. None leaves the layout to Slurm.
     placement: tuple[int, ...] | None = None
     after: tuple[str, ...] = ()
@@ -59,7 +59,7 @@ class Role(NamedTuple):
 
     @property
     def options(self) -> RoleOptions:
-        return RoleOptions(self.given)
+        return RoleOptions(self.raw_options)
 
 
 class Selection(NamedTuple):
@@ -72,12 +72,13 @@ class Selection(NamedTuple):
     group: int = 0
     durations: Mapping[str, float] = {}
     remembered: Mapping[str, float] = {}  # Durations of an earlier run. They order tests, and never cut shards.
+    wide: tuple[str, ...] = ()  # Tests that, in an earlier run, needed all of a node's GPUs and did not say so.
 
 
 class Spec(NamedTuple):
     """What a run is to do. It is private, because it holds the token and the --env values."""
 
-    given: dict[str, Raw]
+    raw_options: dict[str, Raw]
     judged: Role
     services: tuple[Role, ...]
     selection: Selection
@@ -86,7 +87,7 @@ class Spec(NamedTuple):
 
     @property
     def options(self) -> RunOptions:
-        return RunOptions(self.given)
+        return RunOptions(self.raw_options)
 
 
 class RunInfo(NamedTuple):

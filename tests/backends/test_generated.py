@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from slurm_launch.backends.base import JobStatus, LaunchRequest, Phase
+from slurm_launch.backends.base import JobPhase, JobStatus, LaunchRequest
 from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.backends.slurm_commands import parse_status
 from slurm_launch.backends.srun import srun_argv
-from slurm_launch.client.endings import Waits, ending_of, reason_to_give_up
-from slurm_launch.client.poller import pause_before
-from slurm_launch.client.stage import launch_script
+from slurm_launch.client.follow.endings import Waits, ending_of, reason_to_give_up
+from slurm_launch.client.follow.poller import pause_before
+from slurm_launch.client.submit.stage import launch_script
 from slurm_launch.core.logged_error import log_line
 from slurm_launch.core.outcome import Fault, LaunchError, Outcome, UsageError
 from slurm_launch.core.run_options import RoleOptions, RunOptions
-from slurm_launch.report.ledger import AttemptState
+from slurm_launch.results.ledger import AttemptState
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
 
@@ -66,11 +66,11 @@ def test_pyxis_gets_one_list_of_mounts_and_one_of_variables():
 @pytest.mark.parametrize(
     ("row", "phase", "outcome"),
     [
-        ("123|CANCELLED by 1234|N/A|1:00|||n1|None|", Phase.ENDED, Outcome.CANCELLED),
-        ("CLUSTER: b\n123+0|TIMEOUT|N/A|INVALID|||n1|TimeLimit|", Phase.ENDED, Outcome.TIME_LIMIT),
-        ("123|RUNNING|2026-01-01T00:00:00|UNLIMITED|||n1|None|", Phase.RUNNING, Outcome.INFRASTRUCTURE),
-        ("123|HIBERNATING|N/A||||||", Phase.UNKNOWN, None),
-        ("1234|RUNNING|N/A||||||", Phase.ENDED, None),
+        ("123|CANCELLED by 1234|N/A|1:00|||n1|None|", JobPhase.ENDED, Outcome.CANCELLED),
+        ("CLUSTER: b\n123+0|TIMEOUT|N/A|INVALID|||n1|TimeLimit|", JobPhase.ENDED, Outcome.TIME_LIMIT),
+        ("123|RUNNING|2026-01-01T00:00:00|UNLIMITED|||n1|None|", JobPhase.RUNNING, Outcome.INFRASTRUCTURE),
+        ("123|HIBERNATING|N/A||||||", JobPhase.UNKNOWN, None),
+        ("1234|RUNNING|N/A||||||", JobPhase.ENDED, None),
     ],
 )
 def test_squeues_rows(row, phase, outcome):
@@ -79,7 +79,7 @@ def test_squeues_rows(row, phase, outcome):
 
 
 def test_slurms_completed_is_no_verdict():
-    assert ending_of(None, True, JobStatus(Phase.ENDED, "COMPLETED"), "", "run").outcome is Outcome.INFRASTRUCTURE
+    assert ending_of(None, True, JobStatus(JobPhase.ENDED, "COMPLETED"), "", "run").outcome is Outcome.INFRASTRUCTURE
 
 
 @pytest.mark.parametrize(
@@ -87,14 +87,8 @@ def test_slurms_completed_is_no_verdict():
 )
 def test_an_error_in_the_jobs_log_keeps_its_kind_whatever_its_words(error):
     log = f"a site's prolog\n{log_line(error)}\nslurmstepd: an epilog"
-    ending = ending_of(None, False, JobStatus(Phase.ENDED, "FAILED"), log, "run")
+    ending = ending_of(None, False, JobStatus(JobPhase.ENDED, "FAILED"), log, "run")
     assert (ending.outcome, ending.reason, ending.fault) == (error.outcome, str(error), error.fault)
-
-
-def test_the_log_of_a_job_that_an_earlier_release_staged_is_still_understood():
-    lines = ("slurm-launch: cannot use journal-0.jsonl: No space left", "slurm-launch: name a Python with --python")
-    endings = [ending_of(None, False, JobStatus(Phase.ENDED, "FAILED"), line, "run") for line in lines]
-    assert [ending.outcome for ending in endings] == [Outcome.INFRASTRUCTURE, Outcome.USAGE_ERROR]
 
 
 def test_the_controller_is_asked_ever_less_often():
@@ -108,7 +102,7 @@ def test_the_controller_is_asked_ever_less_often():
 def test_a_job_that_shows_no_sign_of_life_is_given_up_even_with_no_controller():
     def after(silent):
         return reason_to_give_up(
-            1, AttemptState(1, 0), JobStatus(Phase.UNKNOWN), Waits(1e6, 60, silent, RunOptions({}).stall_limit)
+            1, AttemptState(1, 0), JobStatus(JobPhase.UNKNOWN), Waits(1e6, 60, silent, RunOptions({}).stall_limit)
         )
 
     assert after(899) is None

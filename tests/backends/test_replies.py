@@ -3,10 +3,10 @@
 import pytest
 
 from slurm_launch.backends import slurm_commands
-from slurm_launch.backends.base import JobStatus, Phase
+from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.backends.sbatch import exceeds_partition, sbatch_options
 from slurm_launch.backends.slurm_commands import parse_status, refuse_old_slurm
-from slurm_launch.client.endings import Waits, reason_to_give_up
+from slurm_launch.client.follow.endings import Waits, reason_to_give_up
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import NodeRange, RunOptions
 from slurm_launch.rundir.paths import RunDir
@@ -38,7 +38,7 @@ def test_dead_nodes_are_added_to_the_users_own(tmp_path):
     ],
 )
 def test_only_a_limit_that_never_lifts_is_refused(reason, partitions, refused):
-    status = JobStatus(Phase.PENDING, "PENDING", reason, partitions=partitions)
+    status = JobStatus(JobPhase.PENDING, "PENDING", reason, partitions=partitions)
     assert bool(reason_to_give_up(1, None, status, Waits(1, 60, 1, 60))) == refused
 
 
@@ -51,8 +51,8 @@ def test_a_partitions_own_limits():
 
 def test_a_revoked_job_has_not_ended():
     revoked = parse_status("7|REVOKED|N/A|||||None|a|", "7")
-    assert revoked.phase is not Phase.ENDED and not revoked.ending()
-    assert parse_status("7|REVOKED|N/A|||||None|a|\n7|RUNNING|N/A|||||None|a|", "7").phase is Phase.RUNNING
+    assert revoked.phase is not JobPhase.ENDED and not revoked.ending()
+    assert parse_status("7|REVOKED|N/A|||||None|a|\n7|RUNNING|N/A|||||None|a|", "7").phase is JobPhase.RUNNING
 
 
 def test_a_slurm_before_22_05_is_refused_by_name():

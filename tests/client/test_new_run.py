@@ -8,8 +8,8 @@ import pytest
 
 from slurm_launch.cli import main
 from slurm_launch.cli.runs import run_named
-from slurm_launch.client.earlier import current_commit
-from slurm_launch.client.junit_paths import find_junit_paths, remove_old_junit
+from slurm_launch.client.request.earlier import current_commit
+from slurm_launch.client.request.junit_paths import find_junit_paths, remove_old_junit
 from slurm_launch.core.codec import encode
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RunOptions

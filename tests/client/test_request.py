@@ -5,7 +5,7 @@ import base64
 import pytest
 
 from slurm_launch.cli import main
-from slurm_launch.client.request import configure, resolve
+from slurm_launch.client.request.resolve import configure, resolve
 
 CONFIG = """
 [tool.slurm-launch]

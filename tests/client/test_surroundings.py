@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from slurm_launch.cli import main
-from slurm_launch.client.console import Console
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.follow.watcher import RunWatcher
 from slurm_launch.client.interrupts import Interrupts
-from slurm_launch.client.watcher import RunWatcher
 from slurm_launch.rundir.paths import RunDir
 from tests.cluster.harness import until
 from tests.supplies import copy_project
@@ -64,7 +64,7 @@ def test_a_client_that_only_attached_leaves_the_job_alone_when_it_fails(local):
     program = """
 import errno, sys
 from slurm_launch.cli import main
-from slurm_launch.client.watcher import RunWatcher
+from slurm_launch.client.follow.watcher import RunWatcher
 def fail(*_): raise OSError(errno.EIO, "Input/output error")
 RunWatcher.pause = fail
 sys.exit(main(["attach"]))

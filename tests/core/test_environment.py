@@ -1,9 +1,13 @@
 """Only what names a rank or a job is scrubbed."""
 
-from slurm_launch.core.environment import carried_into_container, for_slurm_commands, outside_job, outside_step
-from slurm_launch.core.options import EntryOptions
+from slurm_launch.core.environment import (
+    carried_into_container,
+    for_slurm_commands,
+    outside_job,
+    outside_step,
+    scrubbed,
+)
 from slurm_launch.node.identity import Identity
-from slurm_launch.rank.child import scrubbed
 from slurm_launch.rank.torch_env import add_torch_env
 
 TUNING = ["OMPI_MCA_orte_base_help_aggregate", "OMPI_MCA_pmix_base_async_modex", "PMI_DEBUG", "PMIX_MCA_gds"]
@@ -49,4 +53,4 @@ def test_torch_env_leaves_what_the_user_set():
 
 def test_a_scrubbed_command_keeps_our_variables_but_not_sruns_with_the_same_prefix():
     env = {"SLURM_LAUNCH_RANK": "0", "SLURM_LAUNCH_NODE_IPADDR": "10.0.0.1", "SLURM_JOB_ID": "7", "PMIX_RANK": "0"}
-    assert scrubbed(env, EntryOptions({"env": ["PMIX_RANK=5"]})) == {"SLURM_LAUNCH_RANK": "0", "PMIX_RANK": "5"}
+    assert scrubbed(env, [("PMIX_RANK", "5")]) == {"SLURM_LAUNCH_RANK": "0", "PMIX_RANK": "5"}

@@ -9,7 +9,7 @@ from slurm_launch.rundir.events import Caching, Summarising
 from tests.supplies import CHECKOUT
 
 NODES = [
-    node for path in (CHECKOUT / "slurm_launch/plugin").glob("*.py") for node in ast.walk(ast.parse(path.read_text()))
+    node for path in (CHECKOUT / "slurm_launch/plugin").rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
 ]
 
 
@@ -43,7 +43,7 @@ def test_the_plugin_takes_every_order_and_reads_only_their_fields():
 def test_the_settings_that_it_sends_are_the_records():
     (reader,) = (node for node in NODES if getattr(node, "name", "") == "_read_settings")
     keys = {key.value for key in reader.body[-1].value.keys}
-    assert keys | {"timeout", "unmarked_serial"} == set(protocol.Settings._fields) >= set(Summarising._fields)
+    assert keys | {"timeout"} == set(protocol.Settings._fields) >= set(Summarising._fields)
     assert protocol.CacheUse._fields == Caching._fields
 
 

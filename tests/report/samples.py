@@ -2,9 +2,9 @@ import collections
 import heapq
 import itertools
 
-from slurm_launch.client.view import View
+from slurm_launch.client.display.view import View
 from slurm_launch.core.outcome import Outcome, Status
-from slurm_launch.report.ledger import Ledger
+from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.events import (
     Began,
     Concluded,
@@ -12,9 +12,9 @@ from slurm_launch.rundir.events import (
     Judged,
     NodePhase,
     Planned,
-    Pooled,
     Retried,
     Running,
+    SlotsFound,
     StepBegan,
     StepPhase,
 )
@@ -30,7 +30,7 @@ def new_ledger(*attempts, **info):
     usual = RunInfo(1, "id", ("pytest",), "/shared", "slurm", "pytest", 1)
     ledger = Ledger(RunDir("/shared/run"), usual._replace(**info))
     for number, events in enumerate(attempts, 1):
-        start = ledger.open_start(number, 0)
+        start = ledger.open_attempt(number, 0)
         for at, event in enumerate(events):
             ledger.add(start, event if isinstance(event, Entry) else Entry(at, event))
     return ledger
@@ -55,7 +55,7 @@ def side_by_side(tests, slots, nodes=2, most_worlds=None, start_up=1.0, verdict=
     `verdict` may give the event that ends a try. After a `Retried`, the test comes again.
     """
     hosts = tuple(f"n{1 + slot * nodes // slots}" for slot in range(slots))
-    entries = [Entry(0, event) for event in (Began("1", tuple(dict.fromkeys(hosts))), Pooled(hosts))]
+    entries = [Entry(0, event) for event in (Began("1", tuple(dict.fromkeys(hosts))), SlotsFound(hosts))]
     entries.append(Entry(start_up, Planned(tuple(name for name, _, _ in tests))))
     free_at, steps = [0.0] * slots, itertools.count(1)
     for size in sorted({ranks for _, ranks, _ in tests}, reverse=True):
@@ -123,6 +123,6 @@ class Watched:
     def add(self, *events):
         entries = [event if isinstance(event, Entry) else Entry(0, event) for event in events]
         for entry in entries:
-            self.ledger.add(self.ledger.open_start(1, 0), entry)
+            self.ledger.add(self.ledger.open_attempt(1, 0), entry)
         self.view.show(entries)
         return self.screen

@@ -11,7 +11,7 @@ from slurm_launch.report.html import report_html
 from slurm_launch.report.junit import junit_xml
 from slurm_launch.report.publish import result_of
 from slurm_launch.report.text import summary_text
-from slurm_launch.report.verdict import decide, merge
+from slurm_launch.results.verdict import decide, merge
 from slurm_launch.rundir.events import CANCELLED, Blame, Concluded, Planned, Retried
 from tests.report.samples import WHOLE, Watched, failed, new_ledger, opening, passed
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.github import MAX_SUMMARY_BYTES, annotations, job_summary
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import Blame, Concluded, Finding, Judged, Planned, Retried
 from tests.report.samples import WHOLE, failed, new_ledger, opening, passed
 

@@ -14,7 +14,7 @@ from slurm_launch.cli import main
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.report.html import report_html
 from slurm_launch.report.junit import junit_xml
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import Concluded, Finding, Judged
 from tests.report.samples import WHOLE, new_ledger, opening
 
@@ -108,7 +108,7 @@ def test_a_run_directory_of_format_1_opens_whole(released, capfd):
 
 def test_a_later_format_is_refused_clearly(released, capsys):
     info = released / "run.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"format": 2}))
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"format": 99}))
     assert main(["report", str(released)]) == 4 and "upgrade slurm-launch" in capsys.readouterr().err
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.text import summary_text
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import Judged, Planned, StepBegan, Summarising, Warned
 from tests.report.samples import WHOLE, Watched, failed, new_ledger, passed
 

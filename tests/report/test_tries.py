@@ -9,14 +9,14 @@ from slurm_launch.rundir.events import (
     Began,
     Blame,
     Concluded,
-    Equipped,
+    GpusFound,
     Judged,
     NodePhase,
     Planned,
-    Pooled,
     Queued,
     Retried,
     Running,
+    SlotsFound,
     StepBegan,
     StepPhase,
 )
@@ -60,8 +60,8 @@ def released(step, nodes, at):
 
 def test_the_phases_add_up_to_what_was_held_and_worlds_share_a_node():
     events = [
-        *(Entry(0, event) for event in (Began("1", ("n1", "n2")), Queued(30), Equipped({"n1": 4, "n2": 2}))),
-        Entry(0, Pooled(("n1", "n1", "n2", "n2"))),
+        *(Entry(0, event) for event in (Began("1", ("n1", "n2")), Queued(30), GpusFound({"n1": 4, "n2": 2}))),
+        Entry(0, SlotsFound(("n1", "n1", "n2", "n2"))),
         Entry(0, StepBegan("wide", "tests", ("n1", "n2"), (0, 2))),
         *released("wide", ("n1", "n2"), 10),
         Entry(20, Running("a", "wide")),

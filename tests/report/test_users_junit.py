@@ -4,7 +4,7 @@ import pytest
 
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.report.publish import publish
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import Concluded, Judged, JunitWanted, Planned, Problem
 from slurm_launch.rundir.paths import RunDir
 from tests.report.samples import WHOLE, failed, new_ledger, passed
@@ -22,10 +22,9 @@ def published(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("numbered", [True, False])
-def test_each_file_has_its_own_sessions_and_what_belongs_to_none(published, tmp_path, numbered):
+def test_each_file_has_its_own_sessions_and_what_belongs_to_none(published, tmp_path):
     def plan(test, session, file):
-        return Planned((test,), junit_path=file and str(tmp_path / file), session=session * numbered)
+        return Planned((test,), junit_path=file and str(tmp_path / file), session=session)
 
     found = published(
         [

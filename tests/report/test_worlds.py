@@ -3,23 +3,23 @@ from pathlib import Path
 
 import pytest
 
-from slurm_launch.client import rank_output
+from slurm_launch.client.display import rank_output
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.html import report_html
-from slurm_launch.report.ledger import Ledger
 from slurm_launch.report.publish import result_of
 from slurm_launch.report.slots import COLOURS
 from slurm_launch.report.text import summary_text
 from slurm_launch.report.timeline import idle_seconds, lanes_of
 from slurm_launch.report.utilisation import utilisation_of, worlds_of
-from slurm_launch.report.verdict import decide
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import (
     Began,
     Concluded,
     NodePhase,
     Planned,
-    Pooled,
     Running,
+    SlotsFound,
     StepBegan,
     StepPhase,
     Summarising,
@@ -80,7 +80,7 @@ def test_a_node_is_busy_once_however_many_worlds_it_has_and_not_while_they_wait(
     ledger = new_ledger(
         [
             Entry(0, Began("1", ("n1",))),
-            Entry(0, Pooled(("n1", "n1"))),
+            Entry(0, SlotsFound(("n1", "n1"))),
             *(Entry(0, StepBegan(step, "tests", ("n1",), (slot,))) for slot, step in enumerate("xy")),
             *ready("x", 1),
             *ready("y", 2),

@@ -1,0 +1,86 @@
+"""The ranks' own output, shown as their logs grow."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.core.clock import Deadline
+from slurm_launch.core.files import listing, read_listed
+from slurm_launch.rundir.events import StepBegan
+from slurm_launch.rundir.paths import RunDir
+
+STREAMED_RANKS = 64  # Of one step. It is also about how many logs of live steps are read at each look.
+_MAX_BACKLOG = 8 << 20
+_LATE_OUTPUT = 5.0  # A shared filesystem may show a step's last lines this long after its end.
+
+
+class _StepLogs:
+    """How much of each rank's log has been shown, for one step."""
+
+    def __init__(self, step: StepBegan) -> None:
+        self.step = step
+        self.shown = [0] * min(len(step.hosts), STREAMED_RANKS)
+        self.ended: Deadline | None = None
+
+
+class RankOutput:
+    """Follows the logs of the steps that it is told of. Beyond its limit, a step's output comes when that ends."""
+
+    def __init__(self, run: RunDir, console: Console, name_steps: bool) -> None:
+        self._run = run
+        self._console = console
+        self._name_steps = name_steps
+        self._steps: dict[str, _StepLogs] = {}
+        self._told_of_limit = False
+
+    def begin(self, step: StepBegan) -> None:
+        self._steps[step.step] = _StepLogs(step)
+
+    def end(self, step: str) -> None:
+        if logs := self._steps.get(step):
+            logs.ended = logs.ended or Deadline(_LATE_OUTPUT)
+
+    def end_all(self) -> None:
+        for step in self._steps:
+            self.end(step)
+
+    def show(self) -> None:
+        present = set(listing(self._run.logs)) if self._steps else set()
+        live_logs = 0
+        for logs in self._steps.values():
+            if not logs.ended:
+                if live_logs >= STREAMED_RANKS:
+                    continue
+                live_logs += len(logs.shown)
+            self._show_step(logs, present)
+        self.forget_ended()
+
+    def forget_ended(self) -> None:
+        """The latest step is kept, since the job's teardown may add to its logs."""
+        for step, logs in list(self._steps.items())[:-1]:
+            if logs.ended and logs.ended.passed:
+                del self._steps[step]
+
+    def _show_step(self, logs: _StepLogs, present: set[str]) -> None:
+        step = logs.step.step
+        if len(logs.step.hosts) > STREAMED_RANKS and not self._told_of_limit:
+            self._told_of_limit = True
+            self._console.say(f"showing the first {STREAMED_RANKS} ranks; the others are in {self._run.logs}")
+        for rank, shown in enumerate(logs.shown):
+            log = self._run.rank_log(step, rank)
+            prefix = f"[{step} rank {rank}] " if self._name_steps else f"[rank {rank}] "
+            if log.name in present:
+                with suppress(OSError):
+                    logs.shown[rank] = self._show_log(log, prefix, shown)
+
+    def _show_log(self, log: Path, prefix: str, shown: int) -> int:
+        """Returns how much of it is now done with. Of a flood, only the end is shown."""
+        data = read_listed(log, shown, _MAX_BACKLOG)
+        if len(data) == _MAX_BACKLOG:
+            resume = max(shown, os.path.getsize(log) - _MAX_BACKLOG // 64)
+            self._console.output(prefix, f"[{resume - shown} bytes are only in {log.name}]\n".encode())
+            shown, data = resume, read_listed(log, resume, _MAX_BACKLOG)
+        if data:
+            self._console.output(prefix, data)
+        return shown + len(data)

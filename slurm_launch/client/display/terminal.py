@@ -1,0 +1,130 @@
+"""A client's call to the supervisor's own port: as the debugger's terminal, or for the ranks' stacks."""
+
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.core import protocol
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.results.ledger import AttemptState, Ledger
+
+_CONNECT_TIMEOUT = 5.0
+_STACKS_TIMEOUT = 60.0
+
+
+def _call(ledger: Ledger, start: AttemptState, terminal: bool) -> socket.socket:
+    """The token is in the run's private directory, so only its owner gets in."""
+    visit = protocol.ClientHello(ledger.run.spec().token, terminal).line()
+    for host in start.names:
+        try:
+            connection = socket.create_connection((host, start.port), _CONNECT_TIMEOUT)
+        except OSError as error:
+            failure = error
+            continue
+        connection.sendall(visit)
+        return connection
+    raise LaunchError(
+        Outcome.INFRASTRUCTURE, f"cannot reach the supervisor at {start.names[0]}:{start.port}: {failure}"
+    )
+
+
+def _receive(connection: socket.socket, lines: protocol.Lines) -> Iterator[protocol.Message]:
+    data = connection.recv(65536)
+    if not data:
+        raise ConnectionError("it has hung up")
+    for message in map(protocol.parse, lines.feed(data)):
+        if isinstance(message, protocol.Ping):
+            connection.sendall(protocol.Beat().line())
+        else:
+            yield message
+
+
+def read_stacks(ledger: Ledger) -> str:
+    start = ledger.last
+    if not start or start.conclusion or not start.job_id:
+        raise UsageError(f"the run in {ledger.run.path} has no ranks just now; `status` says how far it is")
+    if not start.port:
+        raise UsageError("this run was started by a release that cannot show stacks")
+    text, lines = "", protocol.Lines()
+    with _call(ledger, start, terminal=False) as connection:
+        connection.settimeout(_STACKS_TIMEOUT)
+        try:
+            while True:
+                for message in _receive(connection, lines):
+                    if not isinstance(message, protocol.TerminalOutput):
+                        return text.rstrip()
+                    text += message.text
+        except OSError as error:
+            raise LaunchError(Outcome.INFRASTRUCTURE, f"the supervisor gave no stacks: {error}") from None
+
+
+def has_terminal() -> bool:
+    """A job in the background would be stopped if it read its terminal."""
+    try:
+        return os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # Either no terminal at all, or one that is not this session's, which anyone may read.
+        return os.isatty(0)
+
+
+class TerminalLink:
+    """Stays in touch with the supervisor in a thread. It reads the keyboard only while a rank is in pdb."""
+
+    def __init__(self, console: Console, keyboard: int = 0, announce: Callable[[bool], None] = lambda _: None) -> None:
+        """`announce` is told when a dialogue begins and ends."""
+        self._console = console
+        self._keyboard = keyboard
+        self._announce = announce
+        self._start: AttemptState | None = None
+
+    def keep_up_with(self, ledger: Ledger) -> None:
+        """Call each attempt's supervisor once it has begun."""
+        start = ledger.last
+        if start and start is not self._start and start.port and not start.conclusion:
+            self._start = start
+            threading.Thread(target=self._stay, args=(ledger, start), daemon=True).start()
+
+    def _stay(self, ledger: Ledger, start: AttemptState) -> None:
+        while start is self._start and not start.conclusion:
+            try:
+                with suppress(OSError, ValueError), _call(ledger, start, terminal=True) as connection:
+                    self._relay(connection)
+                    if not os.isatty(self._keyboard):
+                        return  # The terminal has gone. Ctrl-D only ends this dialogue.
+            except LaunchError:
+                return  # This machine cannot reach the nodes, so a breakpoint will find no terminal.
+            finally:
+                self._set_dialogue(False)
+            time.sleep(1)
+
+    def _set_dialogue(self, active: bool) -> None:
+        if active != self._console.in_dialogue:
+            self._console.in_dialogue = active
+            self._announce(active)
+
+    def _relay(self, connection: socket.socket) -> None:
+        """Returns at the end of the keyboard's input."""
+        lines, typed = protocol.Lines(), protocol.Lines()
+        while True:
+            watched = [connection.fileno(), self._keyboard] if self._console.in_dialogue else [connection.fileno()]
+            ready = select.select(watched, [], [])[0]
+            if connection.fileno() in ready:
+                for message in _receive(connection, lines):
+                    self._set_dialogue(isinstance(message, protocol.TerminalOutput))
+                    if isinstance(message, protocol.TerminalOutput):
+                        self._console.converse(message.text)
+            elif not (data := self._read_keyboard()):
+                return
+            else:
+                for line in typed.feed(data):
+                    connection.sendall(protocol.TerminalInput(line.decode(errors="replace")).line())
+
+    def _read_keyboard(self) -> bytes:
+        try:
+            return os.read(self._keyboard, 4096)
+        except OSError:
+            return b""

@@ -1,0 +1,200 @@
+"""The one live view of a run: its journals as they grow, and the output of its ranks."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.rank_output import RankOutput
+from slurm_launch.core.clock import Stopwatch, format_duration
+from slurm_launch.core.names import name_some, plural
+from slurm_launch.core.outcome import Status
+from slurm_launch.report.text import counts_text, layout_text
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.rundir.events import (
+    Began,
+    Blame,
+    Concluded,
+    Judged,
+    NodePhase,
+    Notice,
+    Planned,
+    Retried,
+    Running,
+    StepBegan,
+    StepPhase,
+)
+from slurm_launch.rundir.journal import Entry
+
+LISTED_WORLDS = 8  # When several run at once, later ones get a line only with -v.
+_FIRST_REMINDER = 10.0
+_QUIET_LINES = 10  # With -q, how often a log hears of the progress.
+
+
+class View:
+    """Shows each entry once. A terminal gets a status line; a log gets a line for each test, and reminders."""
+
+    def __init__(self, ledger: Ledger, console: Console) -> None:
+        self._ledger = ledger
+        self._console = console
+        self._output = RankOutput(ledger.run, console, name_steps=ledger.info.side_by_side)
+        self._counts: Counter[str] = Counter()
+        self._done = 0
+        self._worlds = 0
+        self._installing: dict[str, dict[str, None]] = {}  # Each step's nodes that are not yet ready.
+        self._doing = ""  # Shown while no test runs.
+        self._since = Stopwatch()  # The last sign of progress.
+        self._last_entry = Stopwatch()
+        self._next_reminder = _FIRST_REMINDER
+
+    def introduce(self) -> None:
+        info, say = self._ledger.info, self._console.say
+        say(f"run directory {self._ledger.run.path}")
+        how = "test by test" if info.judges_pytest else "by exit code"
+        seed = f"seed {info.hash_seed}, so PYTHONHASHSEED={info.hash_seed}"
+        say(f"{shlex.join(info.command)} (judge: {info.judge}, {how}; {seed})")
+        if info.limits:
+            say("limits: " + ", ".join(f"--{key} {value}" for key, value in info.limits.items()))
+
+    def show(self, entries: Sequence[Entry]) -> None:
+        if entries:
+            self._last_entry = Stopwatch()
+        if lines := [line for entry in entries for line in self._describe(entry)]:
+            self._console.line("\n".join(lines))
+        # Where pytest captures, the verdicts are the view, and the output stays in the logs.
+        if self._ledger.shows_rank_output:
+            self._output.show()
+        else:
+            self._output.forget_ended()
+        if self._console.terminal:
+            self._show_status()
+        else:
+            self._remind()
+
+    def _running(self) -> dict[str, float]:
+        """For how long each running test has run, the oldest first."""
+        start = self._ledger.last
+        if not start or start.conclusion:
+            return {}
+        now = start.seconds + self._last_entry.elapsed
+        tries = start.open_tries
+        return {test: now - tries[test].start for test in start.running.values() if test in tries}
+
+    def _show_status(self) -> None:
+        running = self._running()
+        if len(running) > 1:
+            # The line is cut at the terminal's edge, so the names go without their files.
+            each = (f"{_without_file(test)} ({int(seconds)}s)" for test, seconds in running.items())
+            doing = f"{len(running)} running: {', '.join(each)}"
+        elif running:
+            [(test, seconds)] = running.items()
+            doing = f"running {test} ({int(seconds)}s)"
+        elif self._doing:
+            doing = f"{self._doing} ({int(self._since.elapsed)}s)"
+        else:
+            return
+        tally = counts_text(self._counts)
+        self._console.status(f"{self._progress()} {tally} | {doing}" if tally else f"{self._progress()} {doing}")
+
+    def _remind(self) -> None:
+        waited = self._since.elapsed
+        if waited < self._next_reminder or self._console.in_dialogue:
+            return
+        running = self._running()
+        if doing := f"running {name_some(running)}" if running else self._doing:
+            self._console.say(f"after {format_duration(int(waited))}: {doing}")
+            self._next_reminder += min(self._next_reminder, 300)
+
+    def _now_doing(self, what: str) -> None:
+        self._doing, self._since, self._next_reminder = what, Stopwatch(), _FIRST_REMINDER
+
+    def _progress(self) -> str:
+        return f"[{self._done}/{max(self._done, len(self._ledger.planned))}]"
+
+    def _describe(self, entry: Entry) -> list[str]:
+        match event := entry.event:
+            case Running():
+                self._now_doing("")
+            case Judged():
+                return self._on_judged(event)
+            case Retried(judged, Blame.TEST):
+                return [f"{self._progress()} RERUN {judged.test} - {judged.summary}"]
+            case Retried(judged, _, reason):
+                return [f"slurm-launch: {judged.test} is not to blame, and runs again: {reason}"]
+            case Began(job, nodes):
+                self._output.end_all()
+                self._now_doing("starting the ranks")
+                return [f"slurm-launch: job {job} is running on {name_some(nodes)}"]
+            case StepBegan():
+                return self._on_step_began(event)
+            case NodePhase():
+                self._on_node_phase(event)
+            case Planned():
+                return self._on_planned(event)
+            case Notice(text, warning):
+                return [f"slurm-launch: warning: {text}" if warning else f"slurm-launch: {text}"]
+            case Concluded():
+                self._output.end_all()
+        return []
+
+    def _on_judged(self, judged: Judged) -> list[str]:
+        flaky = self._ledger.is_flaky(judged)
+        self._done += 1
+        self._counts[judged.status.value] += 1
+        self._counts["flaky"] += flaky
+        self._now_doing("")
+        verbosity = self._ledger.plan_of(judged.test).summarising.verbosity
+        if flaky:
+            return [f"{self._progress()} FLAKY {judged.test} - it passed on a rerun"]
+        if judged.status.red or verbosity > 0 or (verbosity == 0 and not self._console.terminal):
+            return [self._line_for(judged, verbosity)]
+        if not self._console.terminal and self._done % max(1, -(-len(self._ledger.planned) // _QUIET_LINES)) == 0:
+            return [f"{self._progress()} {counts_text(self._counts)}"]
+        return []
+
+    def _line_for(self, judged: Judged, verbosity: int) -> str:
+        line = f"{self._progress()} {judged.status.name} {judged.test}"
+        if verbosity > 0 and (step := self._ledger.steps.get(judged.step)):
+            line += f" ({judged.duration:.2f}s, {plural(len(step.hosts), 'rank')}, step {step.step})"
+        if judged.summary and judged.status is not Status.XPASSED:
+            line += f" - {judged.summary}"
+        return line
+
+    def _on_step_began(self, step: StepBegan) -> list[str]:
+        info = self._ledger.info
+        self._installing[step.step] = dict.fromkeys(step.hosts)
+        self._now_doing(f"{step.role}: installing on {name_some(step.hosts)}")
+        line = f"slurm-launch: step {step.step}: {layout_text(step.hosts)}"
+        if step.role != info.judged_role:
+            return [line]
+        self._output.begin(step)
+        self._worlds += 1
+        verbosity = self._ledger.plan.summarising.verbosity
+        if verbosity > 0 or self._worlds == 1:
+            return [line]
+        if verbosity < 0:
+            return []
+        if not info.side_by_side or self._worlds <= LISTED_WORLDS:
+            return [line]
+        if self._worlds == LISTED_WORLDS + 1:
+            return ["slurm-launch: more worlds follow; pytest's -v lists them all"]
+        return []
+
+    def _on_node_phase(self, event: NodePhase) -> None:
+        if event.phase is StepPhase.INSTALLED:
+            left = self._installing.get(event.step, {})
+            left.pop(event.node, None)
+            self._doing = f"installing on {name_some(left)}" if left else "at the barrier, or in --prepare"
+        elif event.phase is StepPhase.RELEASED:
+            self._now_doing(f"step {event.step} has started" if self._ledger.info.judges_pytest else "")
+        elif event.phase is StepPhase.ENDED:
+            self._installing.pop(event.step, None)
+            self._output.end(event.step)
+
+    def _on_planned(self, plan: Planned) -> list[str]:
+        lines = list(plan.tests) if plan.collect_only else []
+        return [*lines, f"slurm-launch: {plural(len(plan.tests), 'test')} selected"]
+
+
+def _without_file(test: str) -> str:
+    return test.partition("::")[2] or test

@@ -1,0 +1,1 @@
+"""See a run to its end, or look at how far it is."""

@@ -1,0 +1,115 @@
+"""Why an attempt ended, from what its journal and Slurm say."""
+
+import re
+from typing import NamedTuple
+
+from slurm_launch.backends.base import JobPhase, JobStatus
+from slurm_launch.core.clock import format_duration
+from slurm_launch.core.logged_error import last_logged_error
+from slurm_launch.core.outcome import Fault, Outcome
+from slurm_launch.results.ledger import AttemptState, Ledger
+from slurm_launch.rundir.events import CANCELLED, Concluded, Finding
+
+# The reasons for which a job pends for ever. A limit on what a user or a group has at once is not one: that lifts.
+_NEVER_STARTS = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|DependencyNeverSatisfied|InvalidAccount|InvalidQOS"
+    r"|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+
+
+def is_refused(status: JobStatus) -> bool:
+    """Whether its reason to pend can never lift. With several partitions, that may hold for only one of them."""
+    return status.phase is JobPhase.PENDING and bool(_NEVER_STARTS.fullmatch(status.reason))
+
+
+def depends_on_partition(status: JobStatus) -> bool:
+    return len(status.partitions) > 1 and not status.reason.startswith(("Dependency", "Invalid"))
+
+
+def refusal(attempt: int, status: JobStatus) -> Concluded:
+    outcome = Outcome.USAGE_ERROR if attempt == 1 else Outcome.INFRASTRUCTURE
+    return Concluded(outcome, f"Slurm would never start the job: {status.reason}")
+
+
+def after_earlier_attempt(ending: Concluded, ledger: Ledger) -> Concluded:
+    """A retry that never starts must not hide why there was one."""
+    earlier = ledger.last.conclusion if ledger.last else None
+    if not (earlier and earlier.retry) or ending.outcome is Outcome.CANCELLED:
+        return ending
+    reason = f"{earlier.reason}; and the retry did not start: {ending.reason}"
+    return ending._replace(reason=reason, findings=earlier.findings + ending.findings, fault=earlier.fault)
+
+
+def ending_of(conclusion: Concluded | None, began: bool, status: JobStatus, log: str | None, run_dir: str) -> Concluded:
+    """For a job that has ended. `log` is the end of its own output, and None if it wrote none."""
+    slurms = status.ending()
+    if conclusion and not conclusion.provisional:
+        return conclusion
+    if conclusion and (not slurms or slurms.outcome is conclusion.outcome):
+        return conclusion._replace(provisional=False)
+    if slurms:
+        return slurms._replace(provisional=False, findings=conclusion.findings if conclusion else ())
+    findings = (Finding("the end of the job's log", log),) if log else ()
+    state = f" (Slurm says {status.state})" if status.state else ""
+    if began:
+        reason = f"the job was lost: its supervisor ended without a verdict{state}"
+        return Concluded(Outcome.INFRASTRUCTURE, reason, findings, retry=True)
+    if log is None and status.state == "FAILED":
+        reason = f"the job could not write its log: {run_dir} must be shared with the nodes, and writable there"
+        return Concluded(Outcome.USAGE_ERROR, reason, fault=Fault.NOT_SHARED)
+    if error := last_logged_error(log or ""):
+        return Concluded(error.outcome, str(error), findings, fault=error.fault)
+    if status.state == "FAILED" or (log and not status.state):
+        return Concluded(
+            Outcome.USAGE_ERROR,
+            "slurm-launch could not start on the node; check --python",
+            findings,
+            fault=Fault.PYTHON,
+        )
+    return Concluded(Outcome.INFRASTRUCTURE, f"the job was lost before it began{state}", findings, retry=True)
+
+
+def ending_after_cancel(conclusion: Concluded | None) -> Concluded:
+    """A verdict that came before the cancel stands."""
+    return conclusion if conclusion and not (conclusion.retry or conclusion.provisional) else CANCELLED
+
+
+class Waits(NamedTuple):
+    """How long a client has waited for a job, and how long it may."""
+
+    watched: float
+    queue_limit: float
+    silent: float  # Since the journal grew, or Slurm said that the job is held back.
+    stall_limit: float
+
+
+def reason_to_give_up(
+    attempt: int, start: AttemptState | None, status: JobStatus | None, waits: Waits
+) -> Concluded | None:
+    """For a job that has not ended. `status` is set only when there is a fresh answer."""
+    if status and is_refused(status) and not depends_on_partition(status):
+        return refusal(attempt, status)
+    if (
+        status
+        and status.phase in (JobPhase.PENDING, JobPhase.UNKNOWN)
+        and not start
+        and waits.watched > waits.queue_limit
+    ):
+        reason = f"the job was still pending after {format_duration(waits.queue_limit)} ({status.reason})"
+        return Concluded(Outcome.INFRASTRUCTURE, reason)
+    if waits.silent <= waits.stall_limit:
+        return None
+    # No retry: the old job is not known to have ended.
+    if start and start.conclusion:
+        return start.conclusion._replace(retry=False, provisional=False)
+    return Concluded(
+        Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(waits.stall_limit)}"
+    )
+
+
+def is_over(ledger: Ledger) -> bool:
+    """Whether the run directory alone shows that nothing more will happen."""
+    start = ledger.last
+    if not (start and start.conclusion) or ledger.retry_is_due:
+        return False
+    return bool(start.closed and not start.conclusion.provisional) or start.ended

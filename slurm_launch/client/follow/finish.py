@@ -1,0 +1,55 @@
+"""The last things that a client does for a run: results, summary, sweep."""
+
+import json
+from contextlib import suppress
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.github import announce
+from slurm_launch.core.files import is_listed, read_listed
+from slurm_launch.core.outcome import LaunchError, Outcome, Status
+from slurm_launch.report.text import summary_text
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.results.verdict import decide
+
+
+def check_journals(ledger: Ledger) -> None:
+    """Refuse to go on from journals that say less than the results that were once made from them."""
+    run = ledger.run
+    try:
+        result = json.loads(read_listed(run.result))
+        judged = sum(result["counts"][status.value] for status in Status if status is not Status.NOT_RUN)
+        passed = result["outcome"] == Outcome.PASSED.label
+    except (OSError, ValueError, KeyError, TypeError):
+        return  # There is nothing good to lose.
+    ledger.read()  # After the result, so that a supervisor at work cannot be ahead of it.
+    if len(ledger.judged) < judged or (passed and not (ledger.last and ledger.last.conclusion)):
+        raise LaunchError(
+            Outcome.INFRASTRUCTURE,
+            f"a journal in {run.path / 'attempts'} is missing or cut short; the results in {run.path} were kept",
+        )
+
+
+def finish(ledger: Ledger, console: Console) -> Outcome:
+    run, start = ledger.run, ledger.last
+    verdict = decide(ledger)
+    # With --ssh, what the supervisor wrote is on the far side. A result here is from a client that gave up.
+    reported = ledger.ran_here and start and start.closed and start.closed.reported and not start.ended
+    with suppress(OSError):  # It may hold secrets, and no retry can follow.
+        run.environment_file.unlink()
+    if not (reported and is_listed(run.result)):
+        check_journals(ledger)
+        from slurm_launch.report.publish import publish
+
+        try:
+            for warning in publish(verdict, run):
+                console.say(f"warning: {warning}")
+        except OSError:
+            if verdict.outcome is not Outcome.PASSED:
+                console.line(summary_text(verdict))
+            raise
+    console.line(summary_text(verdict))
+    announce(verdict, console)
+    console.say(f"results: {run.path}")
+    for warning in run.sweep():
+        console.say(f"warning: {warning}")
+    return verdict.outcome

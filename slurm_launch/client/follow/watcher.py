@@ -1,0 +1,138 @@
+"""Watch one run directory: what is new in it, and whether a cancel has been asked for."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeVar
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.display.rank_output import STREAMED_RANKS
+from slurm_launch.client.display.terminal import TerminalLink
+from slurm_launch.client.display.view import View
+from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.core.background import Background
+from slurm_launch.core.clock import Deadline, Stopwatch
+from slurm_launch.core.files import listing
+from slurm_launch.core.outcome import LaunchError, Outcome
+from slurm_launch.core.run_options import RunOptions
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.rundir.events import Alive
+from slurm_launch.rundir.paths import AttemptDir, RunDir
+
+T = TypeVar("T")
+LONGEST_PAUSE = 0.15  # Between two looks at a run that is not idle.
+_CANCEL_OBEYED = 5.0  # With the time for scancel, within the 10 s that a cancel may take.
+_IDLE_AFTER = 3.0
+# An idle client's filesystem calls: a glance is one call, and whole looks are spaced to make this many a second.
+_GLANCE_INTERVAL = 0.125
+_LOOK_CALLS_A_SECOND = 6
+
+
+class RunDirGone(LaunchError):
+    """Something has removed the run directory under a run."""
+
+    def __init__(self, run: RunDir) -> None:
+        super().__init__(Outcome.INFRASTRUCTURE, f"the run directory {run.path} was deleted, so the run was cancelled")
+
+
+class RunWatcher:
+    """Reads a run's news and shows it. With --lease, that also keeps the job alive, for as long as `wanted`."""
+
+    def __init__(
+        self, run: RunDir, console: Console, interrupts: Interrupts, wanted: Callable[[], bool] = lambda: True
+    ) -> None:
+        self.run = run
+        self.console = console
+        self.ledger = Ledger(run)
+        self.view = View(self.ledger, console)
+        self.cancelled = False
+        self.silent_for = Stopwatch()  # Since any sign of life.
+        self.attempt: AttemptDir | None = None  # The one being followed.
+        self.terminal: TerminalLink | None = None
+        self._idle_for = Stopwatch()  # Since anything that the user would see.
+        self._renewal = Deadline(0)
+        self._last_glance: object = None
+        self._interrupts = interrupts
+        self._wanted = wanted
+
+    @cached_property
+    def options(self) -> RunOptions:
+        return self.run.spec().options
+
+    @property
+    def cancel_is_overdue(self) -> bool:
+        since = self._interrupts.since
+        return bool(since and since.elapsed > _CANCEL_OBEYED)
+
+    def look(self) -> None:
+        names = listing(self.run.path)
+        if self.run.info_file.name not in names:
+            raise RunDirGone(self.run)
+        # Before the journals are read, so that a damaged one cannot stand in the way of a cancel.
+        if not self.cancelled and (self._interrupts.since or self.run.cancel_marker.name in names):
+            self._interrupts.request()
+            self.cancelled = True
+            with suppress(OSError):  # On a full disk, scancel must do it alone.
+                self.run.cancel_marker.touch()
+        entries, shown = self.ledger.read(), self.console.rank_bytes
+        self.view.show(entries)
+        if self.terminal:
+            self.terminal.keep_up_with(self.ledger)
+        if entries:
+            self.silent_for = Stopwatch()
+        if self.console.rank_bytes != shown or any(not isinstance(entry.event, Alive) for entry in entries):
+            self._idle_for = Stopwatch()
+        self._renew_lease()
+
+    def pause(self, seconds: float) -> None:
+        """Wait until the next look. Once the run is idle, only glance at it, to spare the shared filesystem."""
+        if self._idle_for.elapsed < _IDLE_AFTER or self._interrupts.since:
+            self.console.pause(min(seconds, LONGEST_PAUSE))
+            return
+        next_look, seen = Deadline(self._cost_of_a_look() / _LOOK_CALLS_A_SECOND), self._glance()
+        if seen != self._last_glance:  # The news may have come just after the last look.
+            self._last_glance = seen
+            return
+        while not next_look.passed and not self._interrupts.since:
+            self.console.pause(_GLANCE_INTERVAL)
+            self._renew_lease()
+            self._last_glance = self._glance()
+            if self._last_glance != seen:
+                return
+
+    def _cost_of_a_look(self) -> int:
+        """In filesystem calls: some for the run, some for each attempt, and one for each log that is shown."""
+        ledger, attempts = self.ledger, self.attempt.number if self.attempt else 1
+        logs = 0
+        if ledger.steps and ledger.shows_rank_output:
+            logs = 1 + min(max(len(step.hosts) for step in ledger.steps.values()), STREAMED_RANKS)
+        return 3 + 4 * attempts + logs
+
+    def _glance(self) -> object:
+        """One call, whose answer changes when the attempt has news."""
+        start, attempt = self.ledger.last, self.attempt
+        if not attempt:
+            return None
+        if not (start and start.attempt == attempt.number):
+            return set(listing(attempt.path))
+        # Open, don't stat: only that makes NFS ask the server.
+        with suppress(OSError), open(attempt.journal(start.restart), "rb", buffering=0) as journal:
+            return journal.seek(0, os.SEEK_END)
+        return None
+
+    def _renew_lease(self) -> None:
+        if self.attempt and self._renewal.passed and (lease := self.options.lease) and self._wanted():
+            self._renewal = Deadline(lease / 5)
+            # In place and at one length, so that neither a cache nor a full disk hides the change.
+            with suppress(OSError), open(os.open(self.attempt.lease, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                file.write(os.urandom(8).hex().encode())
+
+    def call_while_watching(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Background[T]:
+        """Keep looking during a call to Slurm. After a cancel, it may be left unfinished."""
+        work, began = Background(call), Stopwatch()
+        while not work.wait(LONGEST_PAUSE if began.elapsed < _IDLE_AFTER else 0.5) and not self.cancel_is_overdue:
+            self.look()
+            self.console.pause(0.001)
+            meanwhile()
+        return work

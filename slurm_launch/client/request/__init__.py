@@ -1,0 +1,1 @@
+"""From flags, config and files to all that a run is."""

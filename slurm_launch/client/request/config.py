@@ -1,0 +1,154 @@
+"""Read the TOML config, and lay the profile and the flags over it."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from slurm_launch.core.files import read_user_text
+from slurm_launch.core.options import BadOption, Option, Options, Raw, Trait
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.run_options import RunOptions
+
+Table = dict[str, Any]
+INLINE = "base64:"
+_NUMERIC = ("N", "K", "TIME", "[TYPE:]N", "ID", "SIZE")
+
+
+class Config(NamedTuple):
+    """What a config file says, with any layers over it."""
+
+    source: str = ""
+    text: str = ""
+    raw_options: Mapping[str, Raw] = {}
+    command: tuple[str, ...] = ()
+    roles: Mapping[str, Table] = {}
+
+
+def unknown(what: str, name: str, known: Iterable[str], where: str) -> UsageError:
+    import difflib
+
+    nearest = difflib.get_close_matches(name, list(known), 1, cutoff=0)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else "; there are none"
+    return UsageError(f"{where}: unknown {what} {name!r}{hint}")
+
+
+def as_table(value: object, where: str) -> Table:
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a table")
+    return dict(value)
+
+
+def as_words(value: object, where: str) -> tuple[str, ...]:
+    """A command: a list of words, or one string that is split as a shell would."""
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise UsageError(f"{where}: {error}") from None
+    if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise UsageError(f"{where} must be a list of strings")
+    return tuple(words)
+
+
+def _raw(option: Option[Any], value: object, where: str) -> Raw:
+    if not option.metavar:
+        if isinstance(value, bool):
+            return value
+        raise UsageError(f"{where} must be true or false")
+    if option.traits & Trait.VARIABLES and isinstance(value, dict):
+        if not all(type(item) in (str, int, float) for item in value.values()):
+            raise UsageError(f"{where} must hold strings or numbers")
+        return [f"{name}={item}" for name, item in value.items()]
+    if option.repeats:
+        return [value] if isinstance(value, str) else list(as_words(value, where))
+    if option.traits & Trait.ARGV and isinstance(value, list):
+        return shlex.join(as_words(value, where))
+    if isinstance(value, str) or (type(value) in (int, float) and option.metavar in _NUMERIC):
+        return str(value)
+    raise UsageError(f"{where} must be {'a number or ' if option.metavar in _NUMERIC else ''}a string")
+
+
+def options_in(table: Table, kind: type[Options], others: Iterable[str], where: str) -> dict[str, Raw]:
+    """The table's options, checked. `others` are the keys that the caller reads itself."""
+    declared = {option.key: option for option in kind.declared()}
+    raw_options = {}
+    for key, value in table.items():
+        if key in declared:
+            raw_options[key] = _raw(declared[key], value, f"{where}: {key}")
+        elif key not in others:
+            raise unknown("key", key, [*declared, *others], where)
+    try:
+        kind(raw_options)
+    except BadOption as error:
+        raise UsageError(f"{where}: {error.key}: {error.reason}") from None
+    return raw_options
+
+
+def overlay(under: Mapping[str, Raw], over: Mapping[str, Raw]) -> dict[str, Raw]:
+    """A later layer replaces a value, a list too. Only variables add up, the later one winning."""
+    merged = {**under, **over}
+    for key in RunOptions.keys_with(Trait.VARIABLES):
+        below, above = under.get(key), over.get(key)
+        if isinstance(below, list) and isinstance(above, list):
+            merged[key] = below + above
+    return merged
+
+
+def _read(source: str | None) -> tuple[str, str]:
+    if source and source.startswith(INLINE):
+        import base64
+
+        try:
+            data = base64.b64decode("".join(source.removeprefix(INLINE).split()), validate=True)
+            return "the inline config", data.decode("utf-8-sig")
+        except ValueError:
+            raise UsageError("--config base64:... is not base64 of UTF-8 text") from None
+    if source or os.path.isfile("pyproject.toml"):
+        return source or "pyproject.toml", read_user_text(source or "pyproject.toml")
+    return "the config (there is none)", ""
+
+
+def load_config(source: str | None, profile: str | None) -> Config:
+    name, text = _read(source)
+    table: Table = {}
+    if source or "slurm-launch" in text:
+        import tomllib
+
+        try:
+            table = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{name}: {error}") from None
+        if "tool" in table or os.path.basename(name) == "pyproject.toml":
+            tools = as_table(table.get("tool", {}), f"{name}: tool")
+            if source and "slurm-launch" not in tools:
+                raise UsageError(f"{name} has no [tool.slurm-launch]")
+            table = as_table(tools.get("slurm-launch", {}), f"{name}: tool.slurm-launch")
+    config = _layer(Config(name, text), table, name, "profiles")
+    profiles = {
+        key: _layer(config, as_table(value, f"{name}: profiles.{key}"), f"{name}: profiles.{key}")
+        for key, value in as_table(table.get("profiles", {}), f"{name}: profiles").items()
+    }
+    if profile and profile not in profiles:
+        raise unknown("profile", profile, profiles, name)
+    return profiles[profile] if profile else config
+
+
+def _overlay_role(under: Table, keys: object, where: str) -> Table:
+    over = as_table(keys, where)
+    merged = under | over
+    for option in RunOptions.declared():
+        if option.traits & Trait.VARIABLES and option.key in under and option.key in over:
+            below, above = (
+                {option.key: _raw(option, table[option.key], f"{where}: {option.key}")} for table in (under, over)
+            )
+            merged |= overlay(below, above)
+    return merged
+
+
+def _layer(base: Config, table: Table, where: str, *others: str) -> Config:
+    raw_options = options_in(table, RunOptions, ("command", "roles", *others), where)
+    roles = dict(base.roles)
+    for role, keys in as_table(table.get("roles", {}), f"{where}: roles").items():
+        roles[role] = _overlay_role(roles.get(role, {}), keys, f"{where}: roles.{role}")
+    command = as_words(table["command"], f"{where}: command") if "command" in table else base.command
+    return Config(base.source, base.text, overlay(base.raw_options, raw_options), command, roles)

@@ -1,0 +1,184 @@
+"""From flags and config to all that a run is. Whatever can be refused early is refused here."""
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from slurm_launch.backends.sbatch import check_sbatch_path
+from slurm_launch.client.request.config import INLINE, Config, load_config, overlay
+from slurm_launch.client.request.earlier import current_commit, remembered_durations
+from slurm_launch.client.request.junit_paths import find_junit_paths
+from slurm_launch.client.request.roles import RolePlan, plan_roles
+from slurm_launch.client.request.selection import read_selection
+from slurm_launch.core.options import Raw, Trait, opposite
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.run_options import ConfigOptions, JudgeMode, RoleOptions, RunOptions
+from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
+from slurm_launch.rundir.spec import FORMAT, Backend, Role, RunInfo, Spec, block_layout, names_pytest
+
+
+class Request(NamedTuple):
+    """All that a run is, before anything of it is on disk."""
+
+    run: RunDir
+    info: RunInfo
+    spec: Spec
+    inline_config: str = ""
+
+
+def configure(flags: Mapping[str, Raw], command: Sequence[str]) -> Config:
+    """The config, with the command line laid over it."""
+    where = ConfigOptions(flags)
+    config = load_config(where.config, where.profile)
+    return config._replace(
+        raw_options=overlay(config.raw_options, RunOptions.among(flags)), command=tuple(command) or config.command
+    )
+
+
+def own_job(config: Config, command: Sequence[str], without: Trait, changes: Mapping[str, Raw]) -> Request:
+    """A job of our own. It takes the user's cluster settings, but has one role and does none of the user's work."""
+    dropped = RunOptions.keys_with(without | Trait.RUN_ONLY | Trait.SHAPE)
+    raw_options = overlay({key: raw for key, raw in config.raw_options.items() if key not in dropped}, changes)
+    request = resolve(config._replace(raw_options=raw_options, command=tuple(command), roles={}), {})
+    return request._replace(info=request.info._replace(junit_paths=(), internal=True))
+
+
+def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
+    """`flags` are those of the command line, which the report repeats in its rerun commands."""
+    raw_options = _portable(config.raw_options) if config.raw_options.get("ssh") else dict(config.raw_options)
+    if config.roles:
+        roles = plan_roles(config.roles, raw_options, config.command, config.source)
+    elif config.command:
+        roles = RolePlan(Role("tests", config.command, RoleOptions.among(raw_options)), (), {})
+    else:
+        raise UsageError("no command; write it after --, as in: slurm-launch run -N 2 -- pytest tests/")
+    request = request_for(raw_options, roles, rerun_flags(flags))
+    if not str(flags.get("config")).startswith(INLINE):
+        return request
+    rerun = rerun_flags({**flags, "config": str(request.run.inline_config)})
+    return request._replace(info=request.info._replace(rerun=rerun), inline_config=config.text)
+
+
+def request_for(raw_options: Mapping[str, Raw], roles: RolePlan, rerun: tuple[str, ...]) -> Request:
+    variables = RunOptions.keys_with(Trait.VARIABLES)  # Each role has its own.
+    options = RunOptions({key: raw for key, raw in {**raw_options, **roles.allocation}.items() if key not in variables})
+    judged, *services = (_with_env_resolved(role, options.seed) for role in (roles.judged, *roles.services))
+    words = [part for word in judged.command for part in re.split(r"[\s;&|()]+", word)]
+    judge = judged.options.judge or (JudgeMode.PYTEST if names_pytest(words) else JudgeMode.EXIT_CODE)
+    selection = read_selection(options, judged.command)
+    if options.side_by_side:
+        selection = selection._replace(remembered=remembered_durations())
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+    run = RunDir(options.run_dir or os.path.join(DEFAULT_PARENT, run_id))
+    _check(options, [judged, *services], judge, run)
+    backend = _backend(options)
+    env = {**os.environ, **dict(judged.options.env)}
+    info = RunInfo(
+        FORMAT,
+        run_id,
+        judged.command,
+        os.getcwd(),
+        backend,
+        judge,
+        _hash_seed(judged, bool(selection.splits)) if options.seed is None else options.seed,
+        judged.name,
+        retries=options.retries if backend is Backend.SLURM else 0,
+        min_passed=0 if options.only else options.min_passed,
+        limits={key: str(options.raw_options[key]) for key in options.non_default(Trait.LIMIT)},
+        rerun=rerun,
+        splits=selection.splits,
+        group=selection.group,
+        worlds=options.worlds,
+        fail_on_flaky=options.fail_on_flaky,
+        junit_paths=find_junit_paths(judged.command, env) if judge is JudgeMode.PYTEST else (),
+        started=time.time(),
+        commit=current_commit(),
+    )
+    interactive = os.isatty(0) and os.isatty(1) and not options.detach
+    return Request(
+        run, info, Spec(options.raw_options, judged, tuple(services), selection, os.urandom(24).hex(), interactive)
+    )
+
+
+def _backend(options: RunOptions) -> Backend:
+    if options.local:
+        return Backend.LOCAL
+    return Backend.ALLOCATION if options.in_allocation or options.jobid else Backend.SLURM
+
+
+def _portable(raw_options: Mapping[str, Raw]) -> dict[str, Raw]:
+    """The working tree has another path on the far side of --ssh."""
+    inside, portable = os.getcwd() + os.sep, dict(raw_options)
+    for key in RunOptions.keys_with(Trait.FILE):
+        match raw_options.get(key):
+            case str(path):
+                portable[key] = path.removeprefix(inside)
+            case list(paths):
+                portable[key] = [path.removeprefix(inside) for path in paths]
+    return portable
+
+
+def _with_env_resolved(role: Role, seed: int | None) -> Role:
+    """`--env NAME` takes the value that it has here and now."""
+    kept = [(name, value) for name, value in role.options.env if seed is None or name != "PYTHONHASHSEED"]
+    return role._replace(
+        raw_options={**role.raw_options, RoleOptions.env.key: [f"{name}={value}" for name, value in kept]}
+    )
+
+
+def _hash_seed(role: Role, sharded: bool) -> int:
+    chosen = dict(role.options.env).get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
+    if chosen and not chosen.isdecimal() and "PYTHONHASHSEED" in dict(role.options.env):
+        raise UsageError("all ranks must share one hash seed, so PYTHONHASHSEED must be a number")
+    if chosen.isdecimal():
+        return int(chosen)
+    # Shards must agree too: with another seed, one id can name another value of a set.
+    return 1 if sharded else int.from_bytes(os.urandom(3)) + 1
+
+
+def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
+    """These are printed, so a variable is passed on by its name alone."""
+    once, secret = RunOptions.keys_with(Trait.NOT_IN_RERUN), RunOptions.keys_with(Trait.SECRET)
+    words = []
+    for key, raw in flags.items():
+        if key in once:
+            continue
+        if isinstance(raw, bool):
+            words.append(f"--{key}" if raw else opposite(key))
+            continue
+        values = [raw] if isinstance(raw, str) else raw
+        for value in values:
+            words.append(f"--{key}={value.partition('=')[0] if key in secret else value}")
+    return tuple(words)
+
+
+def _check(options: RunOptions, roles: Sequence[Role], judge: JudgeMode, run: RunDir) -> None:
+    if len(backends := options.non_default(Trait.BACKEND)) > 1:
+        raise UsageError(f"--{backends[0]} cannot be combined with --{backends[1]}")
+    if options.in_allocation and options.ssh:
+        raise UsageError("--in-allocation cannot be combined with --ssh")
+    if options.in_allocation and "SLURM_JOB_NODELIST" not in os.environ:
+        raise UsageError("--in-allocation needs to be started inside salloc or sbatch")
+    if options.local:
+        block_layout(options)
+    elif not options.ssh:
+        check_sbatch_path(str(run.path))
+    if judge is not JudgeMode.PYTEST and (keys := options.non_default(Trait.NEEDS_PYTEST)):
+        raise UsageError(f"--{keys[0]} needs pytest; if the command runs it, add --judge pytest")
+    for role in roles:
+        own = role.options
+        for path in own.input_files:
+            if not os.path.isfile(path) and not (options.ssh and os.path.isabs(path)):
+                raise UsageError(f"{path}: no such file")
+        if own.install_key and not (own.install or own.requirements):
+            raise UsageError("--install-key needs --install or --requirements")
+        if own.container_image and (own.wrapper or options.local):
+            raise UsageError("--container-image needs Slurm with pyxis, and excludes --wrapper")
+        if own.container_mounts and not own.container_image:
+            raise UsageError("--container-mounts needs --container-image")
+        if own.wrapper or own.container_image:
+            for path in (os.getcwd(), str(run.path), own.node_dir or ""):
+                if re.search("[,:]", path) and not options.ssh:
+                    raise UsageError(f"a container cannot mount a path with a comma or a colon: {path}")

@@ -1,0 +1,1 @@
+"""--ssh: drive a run from a machine that has no Slurm."""

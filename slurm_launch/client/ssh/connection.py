@@ -1,0 +1,152 @@
+"""Commands on the far side, through the system's ssh and the user's own ssh config."""
+
+import os
+import select
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import IO, NamedTuple
+
+from slurm_launch.client.display.console import Console
+from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.client.ssh.relay import DIALOGUE_BEGINS, DIALOGUE_ENDS, PULSE, pass_on_typing
+from slurm_launch.core.clock import Deadline, Stopwatch, wait_until
+from slurm_launch.core.files import tail_of
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+
+RECONNECT_TIMEOUT = 900.0
+_SSH_FAILED = 255
+_NO_PYTHON = (
+    126,
+    127,
+)  # A shell's statuses for a command that it cannot run. A Python that is too old gives the first.
+_NO_ACCESS = 77
+_GUARDED = """
+try:
+    exec({code!r})
+except PermissionError as error:
+    sys.stderr.write(str(error)); sys.exit({status})
+"""
+_CANCEL_TIMEOUT = 9.0
+# A login script may print anything, so a program's own output starts after this line.
+START = "--- slurm-launch ---"
+
+
+class Remote(NamedTuple):
+    """Where the far side is."""
+
+    host: str
+    arguments: tuple[str, ...]
+    python: str
+    home: str  # This run's own directory there. It holds `tree` and `run`.
+
+
+class Abandoned(Exception):
+    """A cancel was asked for, and this call is not worth waiting for."""
+
+
+def _is_over(ssh: subprocess.Popen[bytes], errors: IO[bytes], abandoned: Callable[[], bool]) -> bool:
+    if ssh.stdin:
+        pass_on_typing(ssh.stdin, errors)
+    return ssh.poll() is not None or abandoned()
+
+
+class Ssh:
+    """Runs the far side's Python, and outlasts lost connections."""
+
+    def __init__(self, remote: Remote, console: Console, interrupts: Interrupts) -> None:
+        self.remote = remote
+        self._console = console
+        self._interrupts = interrupts
+
+    def _argv(self, words: Sequence[str]) -> list[str]:
+        # ssh takes the first value of an option, so the user's arguments win.
+        ours = ["ServerAliveInterval=10", "ConnectTimeout=20", *([] if os.isatty(0) else ["BatchMode=yes"])]
+        options = [*self.remote.arguments, "-T", *(f"-o{option}" for option in ours)]
+        return ["ssh", *options, "--", self.remote.host, shlex.join([self.remote.python, *words])]
+
+    def call(
+        self,
+        words: Sequence[str],
+        source: IO[bytes] | None = None,
+        sink: IO[bytes] | None = None,
+        timeout: float = RECONNECT_TIMEOUT,
+        after_cancel: float = _CANCEL_TIMEOUT,
+        pulse: float | None = None,
+    ) -> tuple[int, str]:
+        """Run the far side's Python, again after each lost connection, so it must be safe to repeat.
+
+        With `pulse`, it is sent a byte that often, to show that this side is still there, and what is typed to pdb.
+        """
+
+        def abandoned() -> bool:
+            return bool(self._interrupts.since and self._interrupts.since.elapsed >= after_cancel)
+
+        outage, pause = Deadline(timeout), 1.0
+        while True:
+            connection = Stopwatch()
+            code, errors = self._once(words, source, sink, abandoned, pulse)
+            if code != _SSH_FAILED:
+                return code, errors
+            if connection.elapsed > 60:
+                outage, pause = Deadline(timeout), 1.0
+            if outage.passed:
+                raise LaunchError(Outcome.INFRASTRUCTURE, f"cannot reach {self.remote.host}: {errors}")
+            self._console.say(f"lost the connection to {self.remote.host}; trying again. {errors}")
+            if wait_until(abandoned, pause):
+                raise Abandoned
+            pause = min(2 * pause, 30)
+
+    def _once(
+        self,
+        words: Sequence[str],
+        source: IO[bytes] | None,
+        sink: IO[bytes] | None,
+        abandoned: Callable[[], bool],
+        pulse: float | None,
+    ) -> tuple[int, str]:
+        for file in filter(None, (source, sink)):
+            file.seek(0)
+        if sink:
+            sink.truncate()
+        no_source = subprocess.PIPE if pulse else subprocess.DEVNULL
+        with tempfile.TemporaryFile() as errors:
+            try:
+                ssh = subprocess.Popen(
+                    self._argv(words), stdin=source or no_source, bufsize=0, stdout=sink, stderr=errors
+                )
+            except FileNotFoundError:
+                raise UsageError("--ssh needs the ssh command on PATH") from None
+            # ssh's own keep-alive bounds this wait.
+            while not wait_until(partial(_is_over, ssh, errors, abandoned), pulse or float("inf")):
+                if ssh.stdin and select.select([], [ssh.stdin], [], 0)[1]:
+                    with suppress(BrokenPipeError):
+                        ssh.stdin.write(PULSE)
+            if ssh.stdin:
+                ssh.stdin.close()
+            if ssh.poll() is None or (ssh.returncode and abandoned()):
+                ssh.kill()
+                ssh.wait()
+                raise Abandoned
+            said = tail_of(errors.fileno()).replace(DIALOGUE_BEGINS, "").replace(DIALOGUE_ENDS, "")
+            return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, said
+
+    def script(
+        self, code: str, *arguments: str, source: IO[bytes] | None = None, timeout: float = RECONNECT_TIMEOUT
+    ) -> IO[bytes]:
+        """Run Python code there, and return a file at the start of what it wrote."""
+        sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
+        guarded = _GUARDED.format(code=code, status=_NO_ACCESS)
+        program = f"import os, sys; print({START!r}, flush=True); exec({guarded!r})"
+        status, errors = self.call(["-c", program, *arguments], source, sink, timeout)
+        if status:
+            hint = "; name a Python 3.11 or newer there with --python" if status in _NO_PYTHON else ""
+            outcome = Outcome.USAGE_ERROR if hint or status == _NO_ACCESS else Outcome.INFRASTRUCTURE
+            raise LaunchError(outcome, f"on {self.remote.host}: {errors.rpartition(chr(10))[2]}{hint}")
+        sink.seek(0)
+        while (line := sink.readline()) and not line.endswith(f"{START}\n".encode()):
+            pass
+        return sink

@@ -1,0 +1,1 @@
+"""Stage a run, and give each attempt its job."""

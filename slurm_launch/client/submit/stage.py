@@ -1,0 +1,118 @@
+"""Make a run directory that holds all that the nodes need, but for Python."""
+
+import importlib.util
+import io
+import marshal
+import os
+import shlex
+import struct
+import sys
+import zipfile
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+
+from slurm_launch.client.request.resolve import Request
+from slurm_launch.core.codec import encode
+from slurm_launch.core.files import listing, read_listed, write_atomically
+from slurm_launch.core.logged_error import log_line
+from slurm_launch.core.outcome import Fault, UsageError
+from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
+
+_NO_PYTHON = log_line(UsageError("", Fault.PYTHON))  # The start of a line that says so.
+# Old syntax, so that any Python can say that it is too old.
+_MAIN = f"""import os, sys
+if sys.version_info < (3, 11):
+    found = (sys.executable, os.uname()[1]) + tuple(sys.version_info[:2])
+    sys.stderr.write("{_NO_PYTHON}%s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
+    sys.exit(4)
+from slurm_launch.__main__ import start
+start()
+"""
+# -I -S: slurm-launch takes nothing from the environment of the tests.
+_LAUNCH = """for python in {pythons}; do
+    if command -v "$python" >/dev/null 2>&1; then
+        exec "$python" -I -S -X utf8 "${{0%/*}}/launcher.pyz" "$@"
+    fi
+done
+echo "{no_python}there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
+exit 4
+"""
+_NEVER_STAGED = "slurm_launch/history/"
+_UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+
+
+def launch_script(chosen: str | None, ours: str) -> bytes:
+    return os.fsencode(
+        _LAUNCH.format(no_python=_NO_PYTHON, pythons=shlex.join([chosen] if chosen else [ours, "python3"]))
+    )
+
+
+def stage(request: Request) -> None:
+    """run.json comes first, so that even a failure to stage can be reported."""
+    run, spec = request.run, request.spec
+    if listing(run.path):
+        raise UsageError(f"{run.path} is not empty; name a new --run-dir, or `attach` to the run in it")
+    run.path.mkdir(parents=True, exist_ok=True)
+    run.private.mkdir(0o700)  # Fails for all but one of the runs that were given this directory at once.
+    write_atomically(run.info_file, encode(request.info))
+    if run.path.parent.name == DEFAULT_PARENT and not (ignore := run.path.parent / ".gitignore").exists():
+        write_atomically(ignore, b"*\n")
+    for directory in (run.logs, run.staged, run.attempt(1).path):
+        directory.mkdir(parents=True)
+    if request.inline_config:
+        write_atomically(run.inline_config, request.inline_config.encode(), 0o600)
+    write_atomically(run.launch_script, launch_script(spec.options.python, sys.executable))
+    installs = any(role.options.install or role.options.requirements for role in (spec.judged, *spec.services))
+    _stage_code(run, installs)
+    write_atomically(run.spec_file, encode(spec), 0o600)
+
+
+def _home(package: str) -> str:
+    spec = importlib.util.find_spec(package)
+    if not (spec and spec.origin):
+        raise UsageError(f"{package} is not installed beside slurm-launch; install it with pip")
+    return os.path.dirname(spec.origin)
+
+
+def _bytecode(source: str) -> bytes:
+    """From the installation's own cache if that is fresh. A node with another Python ignores it, and compiles."""
+    status = os.stat(source)
+    header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
+    with suppress(OSError), open(importlib.util.cache_from_source(source), "rb") as cached:
+        if cached.read(len(header)) == header:
+            return _UNCHECKED_PYC + cached.read()
+    return _UNCHECKED_PYC + marshal.dumps(SourceFileLoader("", source).get_code(""))
+
+
+def _modules(package: str) -> dict[str, str]:
+    """Each source file of a package, by its place in an archive."""
+    root = _home(package)
+    walk = (f"{directory}/{file}" for directory, _, files in os.walk(root) for file in files if file.endswith(".py"))
+    return {package + source.removeprefix(root): source for source in walk}
+
+
+def _stage_code(run: RunDir, installs: bool) -> None:
+    """As archives, in which pytest finds nothing to collect and nothing to compile anew on every rank."""
+    ours = {name: source for name, source in _modules("slurm_launch").items() if not name.startswith(_NEVER_STAGED)}
+    prefix = "slurm_launch/plugin/"
+    plugin = {
+        f"_slurm_launch_plugin/{name[len(prefix) :]}": ours.pop(name) for name in list(ours) if name.startswith(prefix)
+    }
+    plugin["__main__.py"] = plugin.pop("_slurm_launch_plugin/takeover/combine.py")
+    write_atomically(run.stack_hook, _archive({"sitecustomize.py": plugin.pop("_slurm_launch_plugin/stack_hook.py")}))
+    write_atomically(run.plugin, _archive(plugin))
+    if installs:
+        ours |= _modules("filelock") | _modules("tenacity")
+    write_atomically(run.launcher, _archive(ours, _MAIN))
+
+
+def _archive(sources: dict[str, str], main: str = "") -> bytes:
+    """Made in memory: a zip's writer seeks back for each member, which a shared filesystem makes slow."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        if main:
+            archive.writestr(zipfile.ZipInfo("__main__.py"), main)
+        for name, source in sources.items():
+            archive.writestr(zipfile.ZipInfo(name), read_listed(source))
+            archive.writestr(zipfile.ZipInfo(name + "c"), _bytecode(source))
+    return data.getvalue()

@@ -1,0 +1,135 @@
+"""Give each attempt exactly one job, however many clients try, and take a job back."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import cached_property
+
+from slurm_launch.backends.base import JobBackend
+from slurm_launch.backends.local import ProcessBackend
+from slurm_launch.backends.sbatch import SlurmBackend
+from slurm_launch.backends.slurm_commands import refuse_old_slurm, srun_version
+from slurm_launch.client.follow.endings import after_earlier_attempt
+from slurm_launch.client.follow.watcher import RunWatcher
+from slurm_launch.core.background import Background
+from slurm_launch.core.clock import Deadline, wait_until
+from slurm_launch.core.files import is_listed, read_listed, write_atomically, write_once
+from slurm_launch.core.outcome import LaunchError, Outcome
+from slurm_launch.rundir.events import CANCELLED, Concluded
+from slurm_launch.rundir.paths import AttemptDir, RunDir
+from slurm_launch.rundir.spec import Backend, JobRef, RunInfo
+
+CLAIM_STALE = 75.0  # Longer than NFS caches a file's times.
+_CANCEL_SENT = 3.0
+# If that job starts after all, its supervisor sees ended.json and exits.
+_NEVER_SUBMITTED = Concluded(Outcome.INFRASTRUCTURE, "the client that was to submit the job has not", retry=True)
+
+
+def save_environment(run: RunDir, info: RunInfo) -> None:
+    """A retry must have the run's variables, whichever client submits it."""
+    if info.retries and not is_listed(run.environment_file):
+        write_atomically(run.environment_file, json.dumps(dict(os.environ)).encode(), 0o600)
+
+
+class Submitter:
+    """Submits and cancels jobs for one client."""
+
+    def __init__(self, watcher: RunWatcher) -> None:
+        self._watcher = watcher
+        self._job: JobRef | None = None  # The latest that this client knows of.
+        self.submitted_first = False  # This client has submitted the run's first attempt.
+
+    @cached_property
+    def scheduler(self) -> JobBackend:
+        watcher = self._watcher
+        info = watcher.ledger.info
+        if not info.is_batch_job:
+            return ProcessBackend()
+        return SlurmBackend(info, watcher.options, watcher.console.say, lambda: watcher.cancelled, self._environment)
+
+    def _environment(self) -> Mapping[str, str]:
+        run = self._watcher.run
+        if is_listed(run.environment_file):
+            saved: dict[str, str] = json.loads(read_listed(run.environment_file))
+            return saved
+        if len(run.attempts()) > 1:
+            self._watcher.console.say("warning: this run has not kept its environment, so the retry has this client's")
+        return os.environ
+
+    def ensure_submitted(self, attempt: AttemptDir) -> JobRef | None:
+        """None if the attempt has ended without a job."""
+        attempt.path.mkdir(exist_ok=True)
+        self._watcher.attempt = attempt
+        self._watcher.look()
+        self._job = attempt.job() or self._claim_and_submit(attempt)
+        return self._job
+
+    def _claim_and_submit(self, attempt: AttemptDir) -> JobRef | None:
+        if self._watcher.cancelled and not is_listed(attempt.claim):
+            attempt.end(CANCELLED)
+            return None
+        scheduler = self.scheduler  # Made here, because it may fork, and the calls to it have threads.
+        if write_once(attempt.claim, f"{os.uname().nodename} {os.getpid()}\n".encode()):
+            return self._submit(attempt, scheduler)
+        return self._await_other_client(attempt, scheduler)
+
+    def _submit(self, attempt: AttemptDir, scheduler: JobBackend) -> JobRef | None:
+        dead = self._watcher.ledger.dead_nodes
+        info = self._watcher.ledger.info
+        if attempt.number == 1:
+            self.submitted_first = True
+            save_environment(attempt.run, info)
+
+        def submit() -> JobRef:
+            if attempt.number == 1 and info.backend is not Backend.LOCAL:
+                refuse_old_slurm(srun_version())
+            return scheduler.submit(attempt, dead)
+
+        work = self._watcher.call_while_watching(submit, attempt.claim.touch)
+        try:
+            if not work.done:
+                raise LaunchError(Outcome.CANCELLED, "cancelled while sbatch gave no answer")
+            self._job = job = work.result()
+        except LaunchError as error:
+            # The first submission was accepted, so a refusal now is about the nodes that are left.
+            refused_again = attempt.number > 1 and error.outcome is Outcome.USAGE_ERROR
+            outcome = Outcome.INFRASTRUCTURE if refused_again else error.outcome
+            attempt.end(
+                after_earlier_attempt(Concluded(outcome, " ".join(str(error).splitlines())), self._watcher.ledger)
+            )
+            return None
+        if (bound := attempt.bind(job)).id != job.id or attempt.ending():
+            # An earlier sbatch has landed after all, or another client has given the attempt up.
+            self.cancel()
+        elif not job.is_process:
+            self._watcher.console.say(f"submitted job {job.id}")
+        return bound
+
+    def _await_other_client(self, attempt: AttemptDir, scheduler: JobBackend) -> JobRef | None:
+        """Wait for the client that holds the claim. It may have been killed just before its sbatch, or just after."""
+        watcher, deadline, last_touched = self._watcher, Deadline(CLAIM_STALE), 0
+
+        def settled() -> bool:
+            watcher.look()
+            return bool(attempt.job() or attempt.ending() or watcher.cancelled)
+
+        while not attempt.job() and not attempt.ending():
+            wait_until(settled, 5.0, interval=0.05 if deadline.elapsed < 3 else 0.6)
+            search = watcher.call_while_watching(lambda: scheduler.find(attempt))
+            if search.done and (job := search.result()):
+                return attempt.bind(job)
+            touched = attempt.claim.stat().st_mtime_ns
+            if touched != last_touched:  # A client at work keeps touching it.
+                deadline, last_touched = Deadline(CLAIM_STALE), touched
+            if watcher.cancelled or deadline.passed:
+                attempt.end(CANCELLED if watcher.cancelled else _NEVER_SUBMITTED)
+        return attempt.job()
+
+    def cancel(self) -> None:
+        if not (job := self._job):
+            return
+        scheduler = self.scheduler
+        work = Background(lambda: scheduler.cancel(job))
+        if not (work.wait(_CANCEL_SENT if self._watcher.cancelled else 60) and work.result()):
+            warning = f"could not cancel job {job.id}; it will end itself when it sees the run directory"
+            self._watcher.console.say(f"warning: {warning}")

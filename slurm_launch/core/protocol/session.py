@@ -1,0 +1,166 @@
+"""Messages between the supervisor and the plugin, in the order of a pytest session."""
+
+from slurm_launch.core.codec import Record
+from slurm_launch.core.outcome import Status
+from slurm_launch.core.protocol.base import Message, PluginOrder
+from slurm_launch.core.protocol.outputs import Settings
+
+
+class SessionStarted(Message):
+    """A pytest has started, and has imported no conftest yet."""
+
+    junit_path: str = ""
+
+
+class Proceed(PluginOrder):
+    """Lets a pytest go on that was started ahead of its turn."""
+
+
+class CollectionError(Message):
+    """An error during collection."""
+
+    name: str
+    text: str
+
+
+class Conventions(Record):
+    """What another project's markers say of the whole suite."""
+
+    unmarked_serial: bool = False  # A test that names no size has one rank.
+    own_ranks: bool = False  # Its tests start their own ranks.
+    hidden_sizes: tuple[int, ...] = ()  # Sizes whose tests are deselected in a world of any other size.
+
+
+class Collected(Message):
+    """The rank knows its tests, and waits for orders."""
+
+    digest: str
+    mpi_size: int  # 0 if MPI is not initialised.
+    settings: Settings = Settings()  # Only rank 0 sends these two.
+    conventions: Conventions = Conventions()
+
+
+class ListItems(PluginOrder):
+    """Answer with `Items`."""
+
+    keywords: bool = False  # A test list has -k.
+
+
+class Item(Record):
+    """One collected test."""
+
+    id: str
+    label: str = ""  # str(item), by which pytest-split breaks ties.
+    marks: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()  # What -k matches.
+    launch: str = ""  # The arguments of our marker, as JSON.
+    ranks: int = 0  # The size that another plugin's marker asks for.
+    min_ranks: int = 0
+    one_machine: bool = False  # Its runner has all ranks on one machine, so it may count on one /tmp.
+    devices: int = 0  # It starts its own ranks, on this many GPUs or CPUs of one node.
+    needs: tuple[int, ...] = ()  # The positions of the earlier tests whose work it builds on.
+    isolate: bool = False
+    timeout: float | None = None  # From another plugin's marker. With 0, that plugin sets the test no limit.
+    xfail_on_timeout: str = ""  # Under pytest-timeout, an xfail covers a hang too. This is then its reason.
+    reruns: int | None = None  # From pytest-rerunfailures.
+    rerun_delay: float = 0.0
+    line_number: int = 0
+    skip: str = ""  # Set for a module that skipped itself. It is no test, but is reported as one.
+
+
+class Items(Message):
+    """A part of the collection."""
+
+    items: tuple[Item, ...]
+    last: bool
+
+
+class RunTest(PluginOrder):
+    """Run the test at this place in the collection."""
+
+    position: int
+    following: int | None  # The test that will most likely come next. Its fixtures stay set up.
+    waived: bool = False
+    execution_count: int = 1  # As pytest-rerunfailures counts: 1, and 1 more for each failure of the test's own.
+
+
+class TeardownStarted(Message):
+    """The rank tears down fixtures that it had kept for a test that did not come."""
+
+
+class TeardownFinished(Message):
+    """That teardown is over."""
+
+    error: str = ""
+
+
+class FunctionTimeout(Message):
+    """pytest-timeout limits only the test's function, which begins now. With 0 seconds, it has ended."""
+
+    position: int
+    seconds: float
+
+
+class PhaseReport(Message):
+    """A phase of a test has failed or skipped, so this rank may have left its peers behind."""
+
+    position: int
+    status: Status
+    phase: str = "call"
+    stack_digest: str = ""
+    message: str = ""
+    text: str = ""
+    output: str = ""
+    file: str = ""
+    line_number: int = 0
+    raised: bool = True  # False for a skip, or for a call of pytest.xfail().
+    provisional: bool = False  # The bare exception, sent before any other plugin has seen it.
+    independent: bool = False  # It is independent of earlier tests: no stray message could have caused it.
+    forbids_rerun: bool = False  # pytest-rerunfailures is told not to rerun after this error.
+
+
+class CallPassed(Message):
+    """The test's function has passed, and the teardown that follows may be long."""
+
+    position: int
+
+
+class TryFinished(Message):
+    """The test is torn down."""
+
+    position: int
+    status: Status
+    duration: float = 0.0
+    mpi_size: int = 0
+    reason: str = ""
+    properties: tuple[tuple[str, ...], ...] = ()
+    shared_tmp: str = ""  # The name of its shared_tmp_path, if it used one.
+
+
+class FinishSession(PluginOrder):
+    """No more tests in this session. It overtakes any `RunTest` that is waiting."""
+
+    failed: bool = False  # pytest is to exit as after a failure, on every rank.
+
+
+class FixturesTornDown(Message):
+    """Every fixture is torn down, so the rank has given all its evidence for this session."""
+
+
+class LeakedProcess(Message):
+    """A process that a test started is still there."""
+
+    test: str
+    command: str
+
+
+class Interrupted(Message):
+    """pytest stops for a reason of its own."""
+
+    text: str
+
+
+class SessionFinished(Message):
+    """pytest's session has ended."""
+
+    status: int

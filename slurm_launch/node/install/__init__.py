@@ -1,0 +1,1 @@
+"""The install: once for each node, under its lock."""

@@ -1,0 +1,292 @@
+"""All that a run's journals say, folded into one place."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from slurm_launch.core.outcome import Status
+from slurm_launch.core.run_options import JudgeMode
+from slurm_launch.rundir.events import (
+    Began,
+    Blame,
+    Closed,
+    Concluded,
+    GpusFound,
+    Judged,
+    JunitWanted,
+    NodePhase,
+    Notice,
+    Planned,
+    Problem,
+    PytestFound,
+    Queued,
+    Replanned,
+    Retried,
+    Running,
+    SlotsFound,
+    StepBegan,
+    Warned,
+    Widened,
+)
+from slurm_launch.rundir.journal import Entry, JournalReader
+from slurm_launch.rundir.paths import RunDir
+from slurm_launch.rundir.spec import RunInfo
+
+
+class Try(NamedTuple):
+    """One execution of a test that reached a verdict. A test that was judged unrun has one too, with no step."""
+
+    judged: Judged
+    blame: Blame | None  # None for the test's last try.
+    reason: str
+    attempt: int
+    start: float  # On the clock of its attempt.
+    end: float
+
+
+class OpenTry(NamedTuple):
+    """A try that has begun and has no verdict. If the cluster fails, it never gets one."""
+
+    step: str
+    start: float
+
+
+class AttemptState:
+    """One start of one attempt's supervisor. Only a requeue gives an attempt a second."""
+
+    def __init__(self, attempt: int, restart: int) -> None:
+        self.attempt = attempt
+        self.restart = restart
+        self.job_id = ""
+        self.nodes: tuple[str, ...] = ()
+        self.slots: tuple[str, ...] = ()  # The node of each slot. For a plain command, of each rank.
+        self.names: tuple[str, ...] = ()  # Where its supervisor listens.
+        self.port = 0
+        self.gpus: Mapping[str, int] = {}  # By node.
+        self.queued: float | None = None
+        self.seconds = 0.0
+        self.running: dict[str, str] = {}  # Each busy step's test, the oldest first.
+        self.open_tries: dict[str, OpenTry] = {}  # By test.
+        self.tries: list[Try] = []
+        self.conclusion: Concluded | None = None
+        self.closed: Closed | None = None
+        self.ended = False  # A client has seen its job end, or has ended it.
+        self.timeline: list[Entry] = []  # Its StepBegan and NodePhase events.
+
+    @property
+    def oldest_running(self) -> str:
+        """The test that has been running longest, or nothing."""
+        return next(iter(self.running.values()), "")
+
+    def close_try(self, test: str) -> OpenTry | None:
+        opened = self.open_tries.pop(test, None)
+        if opened and self.running.get(opened.step) == test:
+            del self.running[opened.step]
+        return opened
+
+
+class Ledger:
+    """The state of one run, as far as its journals have been read."""
+
+    def __init__(self, run: RunDir, info: RunInfo | None = None) -> None:
+        self.run = run
+        self.info = info or run.info()
+        self.attempts: dict[tuple[int, int], AttemptState] = {}
+        self.planned: dict[str, int] = {}  # Each test's session.
+        self.listed: dict[str, None] = {}  # By --collect-only.
+        self.plans: dict[int, Planned] = {}  # Each session's latest.
+        self.plan = Planned(())  # The latest of all.
+        self.cut_from: dict[str, None] = {}
+        # Each of the user's --junitxml files, and the sessions that named it.
+        self.junit_paths: dict[str, set[int]] = {}
+        self.ran_here = True  # False with --ssh: the journals' paths are then another machine's.
+        self.judged: dict[str, Judged] = {}
+        self.retried: dict[str, list[Retried]] = {}
+        self.widened: set[str] = set()
+        self.steps: dict[str, StepBegan] = {}
+        self.problems: list[Problem] = []
+        self.warnings: dict[str, None] = {}  # Ours.
+        self.pytest_warnings: dict[str, Warned] = {}  # pytest's, by text.
+        self._unplanned: dict[str, int] = {}  # The session of each module that skipped itself.
+        self._readers: dict[tuple[int, int], JournalReader] = {}
+        for path in self.info.junit_paths:
+            self._want_junit(path)
+
+    @property
+    def last(self) -> AttemptState | None:
+        return self.attempts[max(self.attempts)] if self.attempts else None
+
+    @property
+    def tries(self) -> list[Try]:
+        return [ended for attempt in self.attempts.values() for ended in attempt.tries]
+
+    @property
+    def retry_is_due(self) -> bool:
+        last = self.last
+        return bool(last and last.conclusion and last.conclusion.retry and last.attempt <= self.info.retries)
+
+    @property
+    def dead_nodes(self) -> list[str]:
+        conclusions = (start.conclusion for start in self.attempts.values())
+        return sorted({node for conclusion in conclusions if conclusion for node in conclusion.dead_nodes})
+
+    @property
+    def shows_rank_output(self) -> bool:
+        """Whether a client prints what the ranks write. Where pytest captures that, it stays in the logs."""
+        return not self.info.judges_pytest or self.plan.uncaptured
+
+    def session_of(self, test: str) -> int | None:
+        """None for a collection error, which may come before its session has a plan."""
+        return self.planned.get(test, self._unplanned.get(test))
+
+    def plan_of(self, test: str) -> Planned:
+        session = self.session_of(test)
+        return self.plan if session is None else self.plans.get(session, self.plan)
+
+    def failed_tries(self, test: str) -> list[Judged]:
+        """Those before its last that were the test's own fault."""
+        return [retried.judged for retried in self.retried.get(test, ()) if retried.blame is Blame.TEST]
+
+    def verdict_on(self, test: str) -> Judged | None:
+        """A test that failed, and never got its rerun, has failed."""
+        judged = self.judged.get(test)
+        if judged and judged.status is not Status.NOT_RUN:
+            return judged
+        unexcused = (each.judged for each in self.retried.get(test, ()) if each.blame in (Blame.TEST, Blame.UNDECIDED))
+        failures = [earlier for earlier in unexcused if earlier.status.red]
+        return failures[-1] if failures else judged
+
+    def is_flaky(self, judged: Judged) -> bool:
+        if judged.test not in self.retried:
+            return False
+        return judged.status in (Status.PASSED, Status.XPASSED) and bool(self.failed_tries(judged.test))
+
+    def open_attempt(self, attempt: int, restart: int) -> AttemptState:
+        return self.attempts.setdefault((attempt, restart), AttemptState(attempt, restart))
+
+    def read(self) -> list[Entry]:
+        """Take in what is new on disk, and return it."""
+        fresh = []
+        for attempt in self.run.attempts():
+            # The client's word first: all that it was based on is then in the journals.
+            ending = attempt.ending()
+            restarts = attempt.restarts()
+            for restart in restarts:
+                key = (attempt.number, restart)
+                start = self.open_attempt(*key)
+                if not start.closed:
+                    for entry in self._readers.setdefault(key, JournalReader(attempt.journal(restart))).read():
+                        self.add(start, entry)
+                        fresh.append(entry)
+            if ending:
+                start = self.open_attempt(attempt.number, max(restarts, default=0))
+                start.conclusion, start.ended = ending, True
+                job = attempt.job()
+                start.job_id = start.job_id or (job.id if job and not job.is_process else "")
+        return fresh
+
+    def add(self, start: AttemptState, entry: Entry) -> None:
+        # The report is written before teardown, and writing it again must not change it.
+        if not start.conclusion:
+            start.seconds = entry.at
+        match event := entry.event:
+            case Judged():
+                known = self.judged.get(event.test)
+                if not known or (event.status.red and not known.status.red):
+                    self.judged[event.test] = event
+                if event.test not in self.planned and not event.status.red:
+                    self._unplanned[event.test] = self.plan.session
+                self._end_try(start, entry.at, event, None, "")
+            case Running():
+                start.running[event.step] = event.test
+                start.open_tries[event.test] = OpenTry(event.step, entry.at)
+            case Retried():
+                self._end_try(start, entry.at, event.judged, event.blame, event.reason)
+                self.retried.setdefault(event.judged.test, []).append(event)
+            case Widened(test):
+                self.widened.add(test)
+                start.close_try(test)
+            case Replanned(session, added, withdrawn):
+                self.planned.update(dict.fromkeys(added, session))
+                for test in withdrawn:
+                    self.planned.pop(test, None)
+            case PytestFound():
+                self.info = self.info._replace(judge=JudgeMode.PYTEST)
+            case Began():
+                start.job_id, start.nodes = event.job_id, event.nodes
+                start.names, start.port = event.names, event.port
+            case Queued():
+                start.queued = event.seconds
+            case SlotsFound():
+                start.slots = event.hosts
+            case GpusFound():
+                start.gpus = event.gpus
+            case StepBegan():
+                self.steps[event.step] = event
+                start.timeline.append(entry)
+                if not start.slots and event.role == self.info.judged_role:
+                    start.slots = event.hosts
+            case NodePhase() if not start.conclusion:
+                start.timeline.append(entry)
+            case JunitWanted():
+                self._want_junit(event.path)
+            case Planned():
+                self._add_plan(start, event)
+            case Warned():
+                self.pytest_warnings.setdefault(event.text, event)
+            case Problem():
+                self.problems.append(event)
+            case Notice(text, warning=True):
+                self.warnings[text] = None
+            case Concluded():
+                start.conclusion = start.conclusion or event
+            case Closed():
+                start.closed = event
+
+    def localise_paths(self, far_tree: str) -> None:
+        """For --ssh, where the run was in `far_tree`, a copy of our directory. Paths outside it are not ours."""
+        far_paths, self.junit_paths = self.junit_paths, {}
+        self.ran_here = False
+        for path in self.info.junit_paths:
+            if not os.path.isabs(path):
+                self._want_junit(path)
+        for path, sessions in far_paths.items():
+            if path.startswith(far_tree):
+                self._want_junit(path.removeprefix(far_tree)).update(sessions)
+
+    def _want_junit(self, path: str) -> set[int]:
+        return self.junit_paths.setdefault(os.path.normpath(os.path.join(self.info.directory, path)), set())
+
+    def _add_plan(self, start: AttemptState, plan: Planned) -> None:
+        session = plan.session
+        self.plan = self.plans[session] = plan
+        if plan.cut_from:
+            self.cut_from[plan.cut_from] = None
+        if plan.collect_only:
+            self.listed.update(dict.fromkeys(plan.tests))
+        else:
+            self.planned.update(dict.fromkeys(plan.tests, session))
+        if plan.junit_path:
+            self._want_junit(plan.junit_path).add(session)
+
+    def _end_try(self, start: AttemptState, at: float, judged: Judged, blame: Blame | None, reason: str) -> None:
+        opened = start.close_try(judged.test)
+        if not opened and self._decide_try(judged, blame, reason):
+            return
+        began = opened.start if opened else max(0.0, at - judged.duration)
+        start.tries.append(Try(judged, blame, reason, start.attempt, began, at))
+
+    def _decide_try(self, judged: Judged, blame: Blame | None, reason: str) -> bool:
+        """Whether this is no new try, but an experiment's last word on an earlier one."""
+        retried = self.retried.get(judged.test, [])
+        held = next(
+            (each for each in retried if each.blame is Blame.UNDECIDED and each.judged.step == judged.step), None
+        )
+        if not held:
+            return False
+        retried.remove(held)
+        for attempt in self.attempts.values():
+            for position, ended in enumerate(attempt.tries):
+                if ended.judged is held.judged:
+                    attempt.tries[position] = ended._replace(judged=judged, blame=blame, reason=reason)
+        return True

@@ -1,0 +1,201 @@
+"""From ledgers to the one verdict. Green is what is left when nothing is missing."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from slurm_launch.core.names import name_some, plural, to_spans
+from slurm_launch.core.outcome import Outcome, Status
+from slurm_launch.results.ledger import AttemptState, Ledger
+from slurm_launch.rundir.events import Blame, Concluded, Judged, Planned, Problem, Retried
+
+UNFINISHED = Concluded(Outcome.INFRASTRUCTURE, "the job has not ended with a verdict")
+# Where several apply, the first wins. A failed test outranks a bad day on the cluster: the code is
+# broken, and a pipeline that retries exit 12 must not retry that.
+_PRECEDENCE = (
+    Outcome.CANCELLED,
+    Outcome.INTERNAL_ERROR,
+    Outcome.USAGE_ERROR,
+    Outcome.TIME_LIMIT,
+    Outcome.FAILED,
+    Outcome.INSTALL_FAILED,
+    Outcome.BARRIER_FAILED,
+    Outcome.INFRASTRUCTURE,
+    Outcome.NO_TESTS,
+)
+
+
+class Result(NamedTuple):
+    """One test's verdict, and the ledger that holds the rest of its story."""
+
+    judged: Judged
+    ledger: Ledger
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        step = self.ledger.steps.get(self.judged.step)
+        return step.hosts if step else ()
+
+    @property
+    def plan(self) -> Planned:
+        return self.ledger.plan_of(self.judged.test)
+
+    @property
+    def flaky(self) -> bool:
+        return self.ledger.is_flaky(self.judged)
+
+    @property
+    def other_tries(self) -> list[tuple[int, Retried]]:
+        """Each try but the one that gave the verdict, with its number."""
+        if self.judged.test not in self.ledger.retried:
+            return []
+        tries = enumerate(self.ledger.retried[self.judged.test], 1)
+        return [(number, retried) for number, retried in tries if retried.judged is not self.judged]
+
+    @property
+    def failed_tries(self) -> list[tuple[int, Judged]]:
+        """Of the other tries, those that were the test's own fault."""
+        return [(number, retried.judged) for number, retried in self.other_tries if retried.blame is Blame.TEST]
+
+    @property
+    def rerun(self) -> str:
+        info = self.ledger.info
+        flags = [flag for flag in info.rerun if not flag.startswith("--seed=")]
+        only = f"--only={self.judged.node_id or self.judged.test}"
+        return shlex.join(["slurm-launch", "run", *flags, f"--seed={info.hash_seed}", only, "--", *info.command])
+
+
+class Verdict(NamedTuple):
+    """What a run came to. Every report is made from this."""
+
+    results: tuple[Result, ...]
+    problems: tuple[Problem, ...]
+    warnings: tuple[str, ...]
+    ledgers: tuple[Ledger, ...]  # More than one for merged shards.
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.judged.status.red]
+
+    @property
+    def outcome(self) -> Outcome:
+        found = {problem.outcome for problem in self.problems}
+        if self.failures:
+            found.add(Outcome.FAILED)
+        return next((outcome for outcome in _PRECEDENCE if outcome in found), Outcome.PASSED)
+
+    @property
+    def cause(self) -> str:
+        """One line, empty for a green run."""
+        outcome, failures = self.outcome, self.failures
+        if outcome is Outcome.FAILED and failures:
+            more = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+            return f"{failures[0].judged.test}: {failures[0].judged.summary}{more}"
+        return next((problem.summary for problem in self.problems if problem.outcome is outcome), "")
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """By status. The flaky tests are also among those that passed, so leave them out of any sum."""
+        found = Counter(result.judged.status for result in self.results)
+        counts = {status.value: found[status] for status in Status}
+        return counts | {"flaky": sum(result.flaky for result in self.results)}
+
+    @property
+    def attempts(self) -> list[AttemptState]:
+        return [ledger.attempts[key] for ledger in self.ledgers for key in sorted(ledger.attempts)]
+
+    @property
+    def seconds(self) -> float:
+        return sum(start.seconds for start in self.attempts)
+
+
+def conclusion_of(start: AttemptState, last: bool) -> Concluded:
+    # A client settles each attempt before the next, so only a requeue leaves an earlier start in doubt.
+    if not last and (not start.conclusion or start.conclusion.provisional):
+        return Concluded(Outcome.INFRASTRUCTURE, "the job was requeued")
+    return start.conclusion or UNFINISHED
+
+
+def decide(ledger: Ledger) -> Verdict:
+    conclusion = conclusion_of(ledger.last, True) if ledger.last else UNFINISHED
+    why_not = "the run stopped before it" if conclusion.outcome is Outcome.PASSED else conclusion.reason
+    results = []
+    for test in dict.fromkeys([*ledger.planned, *ledger.judged, *ledger.retried]):
+        judged = ledger.verdict_on(test) or Judged(test, Status.NOT_RUN, summary=f"not run: {why_not}")
+        results.append(Result(judged, ledger))
+    counts = Counter(result.judged.status for result in results)
+    problems, warnings = list(ledger.problems), list(ledger.warnings)
+    if conclusion.outcome is not Outcome.PASSED:
+        problems.append(Problem(conclusion.outcome, conclusion.reason, conclusion.findings, conclusion.fault))
+    elif ledger.info.judges_pytest and not problems and not any(status.red for status in counts):
+        problems += _lack_of_evidence(ledger, results, counts)
+        if results and counts[Status.SKIPPED] == len(results):
+            warnings.append("every test was skipped")
+    problems += _forbidden_flakes(ledger, results)
+    return Verdict(tuple(results), tuple(problems), tuple(warnings), (ledger,))
+
+
+def _lack_of_evidence(ledger: Ledger, results: Sequence[Result], counts: Counter[Status]) -> list[Problem]:
+    """Why a run in which nothing failed is still not green."""
+    if counts[Status.NOT_RUN]:
+        missing = (result.judged.test for result in results if result.judged.status is Status.NOT_RUN)
+        return [Problem(Outcome.FAILED, f"planned tests did not run: {name_some(missing, 3)}")]
+    if not (ledger.planned or ledger.listed):
+        return [Problem(Outcome.NO_TESTS, "no test was collected and selected")]
+    if results and counts[Status.PASSED] < ledger.info.min_passed:
+        passed = plural(counts[Status.PASSED], "test")
+        return [Problem(Outcome.FAILED, f"{passed} passed, and --min-passed is {ledger.info.min_passed}")]
+    return []
+
+
+def _forbidden_flakes(ledger: Ledger, results: Sequence[Result]) -> list[Problem]:
+    flaky = [result for result in results if result.flaky]
+    forbidden = [result.judged.test for result in flaky if ledger.info.fail_on_flaky or result.plan.fail_on_flaky]
+    if not forbidden:
+        return []
+    return [Problem(Outcome.FAILED, f"--fail-on-flaky, and passed only on a rerun: {name_some(forbidden)}")]
+
+
+def merge(verdicts: Sequence[Verdict]) -> Verdict:
+    """Several runs as one. Shards must add up to the whole suite."""
+    ledgers = tuple(ledger for verdict in verdicts for ledger in verdict.ledgers)
+    any_tests = any(ledger.planned for ledger in ledgers)
+    results: dict[str, Result] = {}
+    problems: list[Problem] = []
+    warnings: list[str] = []
+    repeated = []
+    for verdict in verdicts:
+        for result in verdict.results:
+            known = results.get(result.judged.test)
+            if known:
+                repeated.append(result.judged.test)
+            if not known or _weight(result) > _weight(known):
+                results[result.judged.test] = result
+        for problem in verdict.problems:
+            # A suite may have fewer tests than shards.
+            if not (problem.outcome is Outcome.NO_TESTS and any_tests):
+                problems.append(problem._replace(summary=f"{verdict.ledgers[0].run.path.name}: {problem.summary}"))
+        warnings += verdict.warnings
+    problems += _gaps_in_shards(ledgers)
+    if repeated:
+        warnings.append(f"in more than one run, where any failure counts: {name_some(repeated, 3)}")
+    return Verdict(tuple(results.values()), tuple(problems), tuple(dict.fromkeys(warnings)), ledgers)
+
+
+def _weight(result: Result) -> tuple[bool, bool, bool]:
+    """Of two results for one test, the heavier is kept."""
+    return result.judged.status.red, result.flaky, result.judged.status is not Status.NOT_RUN
+
+
+def _gaps_in_shards(ledgers: Sequence[Ledger]) -> list[Problem]:
+    shards = [ledger for ledger in ledgers if ledger.info.splits]
+    if not shards:
+        return []
+    cuts = {(shard.info.splits, shard.info.hash_seed, *shard.cut_from) for shard in shards if shard.cut_from}
+    if len(cuts) > 1:
+        return [Problem(Outcome.USAGE_ERROR, "these shards differ in --splits, tests, durations or hash seed")]
+    splits = shards[0].info.splits
+    if absent := set(range(1, splits + 1)) - {shard.info.group for shard in shards}:
+        return [Problem(Outcome.USAGE_ERROR, f"no run was given for shard {to_spans(absent)} of {splits}")]
+    return []

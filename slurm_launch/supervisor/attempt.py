@@ -1,0 +1,40 @@
+"""What all tasks of one attempt share."""
+
+from slurm_launch.backends.base import Allocation
+from slurm_launch.results.ledger import Ledger
+from slurm_launch.rundir.events import Concluded, Notice
+from slurm_launch.rundir.paths import AttemptDir
+from slurm_launch.rundir.spec import Spec
+from slurm_launch.supervisor.cluster.clock import Clock
+from slurm_launch.supervisor.recorder import Recorder
+from slurm_launch.supervisor.tasks import Notifier
+
+
+class EndAttempt(Exception):
+    """Ends the attempt. Any task may raise it, and all others are then cancelled."""
+
+    def __init__(self, conclusion: Concluded) -> None:
+        super().__init__(conclusion.reason)
+        self.conclusion = conclusion
+
+
+class Attempt:
+    """The run's settings, the allocation, the clock and the journal."""
+
+    def __init__(self, directory: AttemptDir, restart: int, spec: Spec, allocation: Allocation, ledger: Ledger) -> None:
+        self.directory = directory
+        self.run = directory.run
+        self.name = f"{directory.number}r{restart}" if restart else str(directory.number)
+        self.spec = spec
+        self.options = spec.options  # Each use of that parses them anew.
+        self.allocation = allocation
+        self.ledger = ledger
+        self.clock = Clock()
+        self.watcher_wakeup = Notifier()  # For a signal or an error that the cluster's watcher must look into.
+        self.recorder = Recorder(directory, restart, ledger, self.watcher_wakeup)
+        self.record = self.recorder.record
+        self.debug = self.recorder.debug
+
+    def warn(self, text: str) -> None:
+        if text not in self.ledger.warnings:
+            self.record(Notice(text, warning=True))

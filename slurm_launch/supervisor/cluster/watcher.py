@@ -1,0 +1,113 @@
+"""Watches for what the cluster does to a job, so that no test is blamed for it."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+
+from slurm_launch.backends.base import JobPhase, JobStatus
+from slurm_launch.core.files import full_disk
+from slurm_launch.core.outcome import LaunchError, as_launch_error
+from slurm_launch.supervisor.attempt import Attempt, EndAttempt
+from slurm_launch.supervisor.cluster.agents import NodeAgents
+from slurm_launch.supervisor.cluster.clock import NEVER
+from slurm_launch.supervisor.diagnosis.blame import ClusterState, cluster_fault
+from slurm_launch.supervisor.steps.step import LiveSteps, Step
+from slurm_launch.supervisor.tasks import first_to_end, in_thread
+
+_SLURM_TIMEOUT = 3.0  # After SIGTERM, Slurm may allow only a few seconds for the report.
+
+
+class ClusterWatcher:
+    """Gathers the evidence on the cluster's state: from signals, the node agents and the controller."""
+
+    def __init__(self, attempt: Attempt, live: LiveSteps) -> None:
+        self.agents = NodeAgents(attempt, live)
+        self._attempt = attempt
+        self._live = live
+        self._clock = attempt.clock
+        self._signal = ""  # One that the supervisor itself has got.
+
+    def on_signal(self, number: int) -> None:
+        self._signal = signal.Signals(number).name
+        self._attempt.watcher_wakeup.notify()
+        if agents := self.agents.step:
+            agents.changes.notify()  # A roll call may be waiting.
+
+    async def until_signalled(self) -> None:
+        await self._clock.until(lambda: self._signal, self._attempt.watcher_wakeup)
+
+    async def watch(self) -> None:
+        await first_to_end(self._watch_signals_and_errors(), self._watch_agents())
+
+    async def _watch_signals_and_errors(self) -> None:
+        attempt, recorder = self._attempt, self._attempt.recorder
+
+        def to_examine() -> list[Step]:
+            steps = self._live.values()
+            return [step for step in steps if step.fatal_error or (step.signalled and not step.signal_examined)]
+
+        while True:
+            await self._clock.until(lambda: self._signal or recorder.disk_error or to_examine(), attempt.watcher_wakeup)
+            if recorder.disk_error:
+                raise as_launch_error(recorder.disk_error)
+            error = None
+            for step in to_examine():
+                error = error or step.fatal_error
+                step.signal_examined = True
+            await self.end_attempt_if_cluster_fault(suspicious=True)
+            if error:
+                raise LaunchError(error.outcome, error.text, error.fault)
+
+    async def _watch_agents(self) -> None:
+        while True:
+            if not (step := self.agents.step):
+                await asyncio.sleep(0.05)
+                continue
+            self.agents.handle_messages(step)
+            if self.agents.failed_checks:
+                await self.agents.wait_for_all_checks(step)
+            if self.agents.failed_checks or (step.hosts and step.lost):
+                await self.end_attempt_if_cluster_fault(suspicious=True)
+            # Not for ever, because a step of agents that failed to start is replaced by another.
+            await self._clock.wait(step.changes, self._clock.now() + 1)
+
+    async def end_attempt_if_cluster_fault(self, suspicious: bool) -> None:
+        if ending := cluster_fault(await self.inspect(suspicious)):
+            raise EndAttempt(ending)
+
+    async def inspect(
+        self, suspicious: bool, since: float = NEVER, step: str = "", lost_ranks: Sequence[int] = ()
+    ) -> ClusterState:
+        """Find out how the cluster is.
+
+        `suspicious`: there was a signal or a silence, so it is worth a question to the controller.
+        `since`: a node that was cut off or stalled after this time counts as disturbed.
+        `lost_ranks`: the agents are to send what they have saved of these ranks of `step`.
+        """
+        # The latest step first: its ranks say more than an agent does.
+        first_signalled = next((other.signalled for other in reversed(self._live.values()) if other.signalled), "")
+        state = ClusterState(
+            node_count=len(self._attempt.allocation.nodes),
+            first_signalled=first_signalled,
+            failed_checks=dict(self.agents.failed_checks),
+        )
+        if suspicious:
+            state = state._replace(slurm=await self._ask_slurm(), signal=self._signal)
+        if not cluster_fault(state):
+            state = await self.agents.roll_call(state, since, step, lost_ranks, give_up=lambda: self._signal)
+            if state.dead or self._signal:
+                state = state._replace(slurm=await self._ask_slurm(), signal=self._signal)
+        cancelled, shared_disk = await in_thread(self._look_at_run_directory)
+        state = state._replace(cancelled=cancelled, shared_disk=shared_disk)
+        self._attempt.debug(f"the cluster: {state.describe()}")
+        return state
+
+    def _look_at_run_directory(self) -> tuple[bool, str]:
+        return self._attempt.run.is_cancelled(), full_disk(self._attempt.run.path)
+
+    async def _ask_slurm(self) -> JobStatus:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SLURM_TIMEOUT):
+                return await in_thread(self._attempt.allocation.status)
+        return JobStatus(JobPhase.UNKNOWN)

@@ -1,0 +1,162 @@
+"""From an incident and its evidence to the words for it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from slurm_launch.core.clock import format_duration
+from slurm_launch.core.names import name_ranks
+from slurm_launch.core.outcome import Outcome, Status
+from slurm_launch.core.processes import describe_exit
+from slurm_launch.core.protocol import Snapshot
+from slurm_launch.rundir.events import Finding, Judged
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
+from slurm_launch.supervisor.diagnosis.stacks import Stacks, tidy_stack
+from slurm_launch.supervisor.suite.grouping import grouped_findings, spans_by_state
+from slurm_launch.supervisor.suite.test_run import TestRun
+
+_PYTEST_USAGE = 4
+_CRASH_MESSAGE = "Fatal Python error"
+_ABORT_MESSAGE = re.compile(f"MPI_ABORT|MPI_Abort|MPI_ERRORS_ARE_FATAL|{_CRASH_MESSAGE}")
+_NO_PLUGIN = (
+    "pytest reports through a plugin that PYTEST_PLUGINS and PYTHONPATH bring in. It cannot load under "
+    "`python -I` or `-E`, or after a script has cleared or overwritten either variable; a script may "
+    "only add to them. Under tox, add this to [testenv]:\n"
+    "    pass_env = PYTEST_PLUGINS, PYTHONPATH, PYTHONHASHSEED, COVERAGE_FILE, SLURM*, PMI*, OMPI_*\n"
+    "If the command does not run pytest, use --judge exit-code."
+)
+_RAISE = 'Raise the limit with --test-timeout, with @pytest.mark.launch(timeout="30m"), or with TIMEOUT in a test list.'
+
+
+class Evidence(NamedTuple):
+    """What a step's ranks had to show after an incident."""
+
+    hosts: Sequence[str]
+    command_ranks: int  # How many run the command. Any others run --workers.
+    snapshots: Mapping[int, Snapshot] = {}
+    codes: Mapping[int, int] = {}  # Of those that have exited.
+    out_of_memory: bool = False
+    external_kill: str = ""  # A signal to srun or to a process of ours.
+
+
+def ranks_that_aborted(snapshots: Mapping[int, Snapshot]) -> list[int]:
+    """Those that called MPI_Abort or crashed. When all ranks are lost at once, only their output tells."""
+    return [rank for rank, seen in sorted(snapshots.items()) if _ABORT_MESSAGE.search(seen.stack + seen.output)]
+
+
+class Diagnosis:
+    """An incident, explained."""
+
+    def __init__(self, incident: Incident, evidence: Evidence) -> None:
+        self.incident = incident
+        self.evidence = evidence
+        self._hosts = hosts = evidence.hosts
+        self._aborted = ranks_that_aborted(evidence.snapshots) if incident.cause is Cause.CONNECTION_LOST else []
+        self._culprits = self._aborted or ([] if incident.rank is None else [incident.rank])
+        self._stuck = [rank for rank in range(len(hosts)) if rank not in incident.finished_ranks]
+        others = set(self._stuck).difference(self._culprits)
+        self._stacks = Stacks(sorted(others), evidence.snapshots, evidence.codes, hosts)
+
+    @property
+    def outcome(self) -> Outcome:
+        """For an incident outside any test."""
+        incident = self.incident
+        early = incident.stage in (Stage.STARTING, Stage.COLLECTING) and not incident.uncollectable
+        return Outcome.USAGE_ERROR if early and incident.code == _PYTEST_USAGE else Outcome.FAILED
+
+    def summary(self) -> str:
+        test = self.incident.test
+        return (
+            f"{test.headline()}; then {self._what_happened()}" if test and test.phase_reports else self._what_happened()
+        )
+
+    def _what_happened(self) -> str:
+        incident = self.incident
+        who = name_ranks(self._culprits, self._hosts) if self._culprits else ""
+        if self._culprits and self._culprits[0] >= self.evidence.command_ranks:
+            who = f"worker {who}"
+        stuck = name_ranks(self._stuck or range(len(self._hosts)), self._hosts)
+        where = "" if incident.stage is Stage.TESTING else f" {incident.stage.value}"
+        limit = format_duration(incident.limit)
+        match incident.cause:
+            case Cause.EXITED | Cause.CONNECTION_LOST if self.evidence.out_of_memory:
+                return f"{who} ran out of memory{where}, and the kernel killed it"
+            case Cause.EXITED if self.outcome is Outcome.USAGE_ERROR:
+                return f"pytest refused its arguments ({who})"
+            case Cause.EXITED if incident.stage is Stage.STARTING and not incident.code:
+                return f"the command exited with status 0, but pytest never reported from {who}"
+            case Cause.EXITED:
+                return f"{who} {describe_exit(incident.code)}{where}"
+            case Cause.CONNECTION_LOST if self._aborted:
+                first = self.evidence.snapshots[self._aborted[0]]
+                crashed = _CRASH_MESSAGE in first.stack + first.output
+                return f"{who} {'crashed' if crashed else 'aborted MPI'}{where}, which ended the step"
+            case Cause.CONNECTION_LOST:
+                return f"the step was killed{where}, as by MPI_Abort or a signal that a test sent; {who} went first"
+            case Cause.PYTEST_VANISHED:
+                return f"pytest on {who} ended without a word{where}, and its script went on"
+            case Cause.SESSION_FAILED:
+                return f"pytest's session on {who} ended with status {incident.code}, which no test explains"
+            case Cause.INTERRUPTED:
+                during = f" in {incident.test.case.id}" if incident.test else where
+                last_line = incident.text.strip().rpartition("\n")[2]
+                return f"pytest stopped on {who}{during}: {last_line}"
+            case Cause.ATTEMPT_ENDING:
+                return f"{incident.text}, with {stuck} still in this test"
+            case Cause.TIMEOUT:
+                hints = filter(None, (self._stacks.odd_one(), self._stacks.native_calls()))
+                return "; ".join([f"timed out after {limit}{where}: {stuck} did not finish", *hints])
+            case Cause.GRACE_EXPIRED:
+                hints = filter(None, [self._stacks.native_calls()])
+                return "; ".join([f"{stuck} did not finish within {limit}{where}", *hints])
+
+    def findings(self) -> tuple[Finding, ...]:
+        incident = self.incident
+        found = incident.test.findings() if incident.test else []
+        found += self._on_culprits()
+        if incident.stage is Stage.TESTING or not self._culprits:
+            found += self._on_the_others()
+        if incident.stage is Stage.STARTING and incident.cause is not Cause.ATTEMPT_ENDING:
+            found.append(Finding("why the plugin may not have loaded", _NO_PLUGIN))
+        if incident.cause is Cause.TIMEOUT:
+            found.append(Finding("if it only needs more time", _RAISE if incident.test else "Raise --test-timeout."))
+        if self.evidence.out_of_memory:
+            found.append(Finding("if it only needs more memory", "Raise --mem, or put fewer ranks on each node."))
+        return tuple(found)
+
+    def _on_culprits(self) -> list[Finding]:
+        incident, snapshots = self.incident, self.evidence.snapshots
+        if incident.cause is Cause.INTERRUPTED:
+            return grouped_findings(
+                [(rank, ("why pytest stopped", incident.text)) for rank in self._culprits], self._hosts
+            )
+        stacks = [(rank, tidy_stack(snapshots[rank].stack)) for rank in self._culprits if rank in snapshots]
+        found = grouped_findings([(rank, ("stack", stack)) for rank, stack in stacks if stack], self._hosts)
+        unexplained = incident.cause is Cause.CONNECTION_LOST and not self._aborted
+        return found + self._outputs(sorted(snapshots) if unexplained else self._culprits)
+
+    def _on_the_others(self) -> list[Finding]:
+        incident, found = self.incident, self._stacks.findings()
+        if incident.test and incident.finished_ranks:
+            found += grouped_findings(
+                [(rank, ("had left the test", "")) for rank in incident.finished_ranks], self._hosts
+            )
+        if not self._culprits and self._stacks.groups and incident.cause is not Cause.GRACE_EXPIRED:
+            odd_ones, _ = self._stacks.groups[0]
+            found += self._outputs(odd_ones[:2])
+        return found
+
+    def _outputs(self, ranks: Sequence[int]) -> list[Finding]:
+        outputs = [(rank, self.evidence.snapshots.get(rank, Snapshot()).output) for rank in ranks]
+        return grouped_findings(
+            [(rank, ("the end of its output", output)) for rank, output in outputs if output], self._hosts
+        )
+
+    def verdict(self, test: TestRun, step: str) -> Judged:
+        states = dict.fromkeys(self._stuck, "stuck")
+        states |= {rank: status.value for rank, status in test.statuses().items()}
+        states |= dict.fromkeys(self._culprits, Status.FAILED.value)
+        status = Status.ERROR if self.incident.cause is Cause.ATTEMPT_ENDING else Status.FAILED
+        duration = round(self.incident.duration, 3)
+        judged = Judged(test.case.id, status, duration, step, self.summary(), self.findings(), spans_by_state(states))
+        return test.located(judged)

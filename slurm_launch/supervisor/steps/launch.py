@@ -1,0 +1,108 @@
+"""From a step's request to its file and its srun."""
+
+import os
+
+from slurm_launch.backends.base import LaunchRequest
+from slurm_launch.core.codec import encode
+from slurm_launch.core.files import write_atomically
+from slurm_launch.core.outcome import UsageError
+from slurm_launch.core.run_options import RoleOptions
+from slurm_launch.core.step import Address, PytestSpec, StepSpec
+from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.steps.placement import Placement
+from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
+
+
+class StepLauncher:
+    """Writes the file that a step's processes read, and starts its srun."""
+
+    def __init__(self, attempt: Attempt, address: Address) -> None:
+        self.placement = Placement(attempt.spec, attempt.allocation.nodes, attempt.allocation.address_of)
+        self.node_root = ""  # The node directory, as the agents report it.
+        self.containers: dict[str, str] = {}  # By image, the Slurm step that keeps its container.
+        self._attempt = attempt
+        self._address = address
+
+    def launch(self, step: Step) -> None:
+        """This blocks on the shared filesystem."""
+        write_atomically(self._attempt.run.step_file(step.name), encode(self._spec(step.name, step.request)), 0o600)
+        try:
+            step.launchers = self._attempt.allocation.start(self._launch_request(step.name, step.request))
+        except FileNotFoundError as error:
+            raise UsageError(f"cannot run {error.filename} on {os.uname().nodename}: it is not on PATH") from None
+
+    def _confined_slots(self, request: StepRequest) -> tuple[int, ...]:
+        """A world that runs alone may use all of the role's CPUs and GPUs."""
+        return request.slots if self._attempt.options.side_by_side else ()
+
+    def _spec(self, name: str, request: StepRequest) -> StepSpec:
+        attempt, run, role, fill_in = self._attempt, self._attempt.run, request.role, self.placement.fill_in
+        info, options, allocation = attempt.ledger.info, role.options, attempt.allocation
+        raw_options = dict(role.raw_options, env=[f"{key}={fill_in(value)}" for key, value in options.env])
+        if options.prepare:
+            raw_options[RoleOptions.prepare.key] = fill_in(options.prepare)
+        env = {"PYTHONHASHSEED": str(info.hash_seed), "PYTHONUNBUFFERED": "1"}
+        slots = self._confined_slots(request)
+        if slots and (cpus := options.cpus_per_task or allocation.cpus_per_task):
+            env["SLURM_CPUS_PER_TASK"] = str(cpus)  # srun was not told, since we bind the ranks.
+        return StepSpec(
+            name=name,
+            job_key=f"{info.id.rpartition('-')[2]}-{attempt.name}",
+            address=self._address,
+            token=attempt.spec.token,
+            heartbeat_timeout=attempt.options.heartbeat_timeout,
+            raw_options=raw_options,
+            image=options.container_image or str(role.raw_options.get(RoleOptions.wrapper.key, "")),
+            directory=info.directory,
+            keep_workdir=any(word.startswith("--container-workdir") for word in options.srun_arg),
+            command=tuple(map(fill_in, role.command)),
+            workers=tuple(map(fill_in, options.workers or ())),
+            scrub_mpi_env=options.scrub_mpi_env,
+            env=env,
+            rank_log=str(run.rank_log(name, "{}")),
+            barrier=str(run.barriers / name),
+            pytest=self._pytest_spec(request) if request.purpose is Purpose.PYTEST else None,
+            stack_hook=str(run.stack_hook) if request.purpose is Purpose.COMMAND else "",
+            shares=self.placement.shares(role, slots, request.pool, allocation.one_machine, allocation.gpus_per_task),
+            node_check=attempt.options.node_check or "",
+            artifacts=attempt.options.artifacts,
+            artifacts_dir=str(run.artifacts),
+            orphan_marker=str(attempt.directory.orphan_marker),
+        )
+
+    def _pytest_spec(self, request: StepRequest) -> PytestSpec:
+        attempt, options = self._attempt, request.role.options
+        wants_scratch = any("{scratch}" in pattern for pattern in attempt.options.artifacts)
+        return PytestSpec(
+            plugin=str(attempt.run.plugin),
+            coverage=str(attempt.run.coverage),
+            shared_tmp=str(attempt.run.shared_tmp),
+            seed=attempt.ledger.info.hash_seed,
+            first=request.first,
+            prestarted=request.prestarted,
+            side_by_side=attempt.options.side_by_side,
+            tmp_in_scratch=wants_scratch and bool(options.wrapper or options.container_image),
+        )
+
+    def _launch_request(self, name: str, request: StepRequest) -> LaunchRequest:
+        run, options = self._attempt.run, request.role.options
+        # bash keeps exported functions, such as `module`, which dash drops. An image may have only sh.
+        shell = "/bin/sh" if options.container_image else "/bin/bash"
+        script, step_file = str(run.launch_script), str(run.step_file(name))
+        argv: tuple[str, ...] = (shell, script, "_rank", step_file)
+        if request.purpose is Purpose.AGENTS:
+            argv = (shell, script, "_agent", step_file)
+        elif options.wrapper:
+            argv = (shell, script, "_wrapper", step_file, script)
+        return LaunchRequest(
+            name=name,
+            argv=argv,
+            log=run.step_log(name),
+            hosts=request.hosts or self.placement.hosts_of(request.role),
+            options=None if request.purpose is Purpose.AGENTS else options,
+            mounts=tuple(dict.fromkeys((self._attempt.ledger.info.directory, str(run.path), self.node_root))),
+            node_root=self.node_root if options.container_image else "",
+            container_step=self.containers.get(options.container_image or "", ""),
+            all_cpus=bool(self._confined_slots(request)),
+            all_gpus=bool(self._confined_slots(request) or self.placement.own_gpus(request.role)),
+        )

@@ -1,0 +1,213 @@
+"""Start a step and wait until its ranks have passed the barrier; end it and wait until they are gone."""
+
+import asyncio
+import itertools
+from collections import defaultdict
+from functools import partial
+
+from slurm_launch.core import protocol
+from slurm_launch.core.clock import format_duration
+from slurm_launch.core.files import tail
+from slurm_launch.core.names import name_some
+from slurm_launch.core.options import Trait
+from slurm_launch.core.outcome import InstallError, LaunchError, Outcome, UsageError
+from slurm_launch.core.processes import describe_exit
+from slurm_launch.core.run_options import RoleOptions
+from slurm_launch.rundir.events import GpusFound, NodePhase, StepPhase
+from slurm_launch.rundir.spec import Role
+from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
+from slurm_launch.supervisor.steps.launch import StepLauncher
+from slurm_launch.supervisor.steps.port import Peer
+from slurm_launch.supervisor.steps.start_failures import TASK_ENDED, StartFailures
+from slurm_launch.supervisor.steps.step import LiveSteps, Purpose, Step, StepRequest
+from slurm_launch.supervisor.tasks import Notifier, in_thread
+
+_MIN_START_TIMEOUT = 60.0
+_AGENTS_START_TIMEOUT = 600.0
+_END_TIMEOUT = 2.0
+_LAST_OUTPUT_TIMEOUT = 1.0
+_RETRY_DELAY = 2.0
+_LOG_INTERVAL = 0.5
+_SPARE_FILES = 64
+
+
+class StepManager:
+    """Starts and ends steps. Any number of them may be starting, running and ending at once."""
+
+    def __init__(
+        self, attempt: Attempt, live: LiveSteps, launcher: StepLauncher, watcher: ClusterWatcher, file_limit: int
+    ) -> None:
+        self.launcher = launcher
+        self.live = live
+        self._attempt = attempt
+        self._clock = attempt.clock
+        self._watcher = watcher
+        self._file_limit = file_limit
+        self._numbers = itertools.count()
+        self._failures = StartFailures(attempt.run, attempt.warn, attempt.clock.now)
+        self._agents_ready = asyncio.Event()
+        self._unpacking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._ended: list[Step] = []  # Those whose srun has yet to exit.
+        self._launcher_exits = Notifier()
+
+    def on_hello(self, peer: Peer, hello: protocol.Hello) -> None:
+        if step := self.live.get(hello.step):
+            step.add_rank(peer, hello)
+        else:
+            peer.drop()
+
+    def on_launcher_exit(self) -> None:
+        self._launcher_exits.notify()
+        for step in self.live.values():
+            step.changes.notify()
+
+    async def start_agents(self) -> None:
+        spec = self._attempt.spec
+        raw_options = RoleOptions.among(spec.raw_options, Trait.WHOLE_RUN)
+        if tmpdir := dict(spec.judged.options.env).get("TMPDIR"):
+            raw_options[RoleOptions.env.key] = [f"TMPDIR={tmpdir}"]  # They watch its disk.
+        step = await self.start(
+            StepRequest(Purpose.AGENTS, Role("agents", (), raw_options), self._attempt.allocation.nodes)
+        )
+        self.launcher.node_root = step.hellos[0].root
+        seen = {hello.node: len(hello.gpus) for hello in step.hellos.values() if hello.gpus}
+        if gpus := self._attempt.allocation.counted_gpus or seen:
+            self._attempt.record(GpusFound(gpus))
+        self._agents_ready.set()
+
+    async def start(self, request: StepRequest) -> Step:
+        """Returns once every rank has passed the barrier."""
+        options, needs_agents = request.role.options, request.purpose is not Purpose.AGENTS
+        # The agents check the nodes, and create the node directory, which a container mounts.
+        if needs_agents and (self._attempt.options.node_check or options.container_image):
+            await self._agents_ready.wait()
+        if options.container_image and request.purpose is not Purpose.CONTAINER:
+            await self._unpack(request.role, options.container_image)
+        while True:
+            step = await self._launch(request)
+            if needs_agents:
+                await self._agents_ready.wait()
+            expired_limit = await self._wait_for_barrier(step)
+            if step.all_released:
+                self._failures.note_started(step)
+                self._attempt.debug(f"{step.name}: released")
+                return step
+            await self._raise_unless_transient(step, expired_limit)
+            await self.end(step)
+            await asyncio.sleep(_RETRY_DELAY)
+
+    async def _unpack(self, role: Role, image: str) -> None:
+        """Start a step that only waits, so that later steps can share its container. pyxis removes it with the step."""
+        async with self._unpacking[image]:
+            if image in self.launcher.containers or any("--container-name" in word for word in role.options.srun_arg):
+                return
+            spec = self._attempt.spec
+            users = [other for other in (spec.judged, *spec.services) if other.options.container_image == image]
+            nodes = dict.fromkeys(node for other in users for node in self.launcher.placement.nodes_of(other))
+            raw_options = RoleOptions.among(role.raw_options, Trait.CONTAINER) | {RoleOptions.mpi.key: "none"}
+            step = await self.start(StepRequest(Purpose.CONTAINER, Role("container", (), raw_options), tuple(nodes)))
+            self.launcher.containers[image] = step.hellos[0].slurm_step
+
+    async def _launch(self, request: StepRequest) -> Step:
+        name = f"{request.role.name}-{self._attempt.name}.{next(self._numbers)}"
+        step = self.live[name] = Step(name, request, self._attempt)
+        where = f"{len(request.hosts)} on {name_some(request.hosts)}" if request.hosts else "all of the role's ranks"
+        self._attempt.debug(f"{name}: starting, {where}")
+        await in_thread(partial(self.launcher.launch, step))
+        return step
+
+    async def _wait_for_barrier(self, step: Step) -> float | None:
+        """Wait until the step is released or has failed. If time runs out first, returns the limit."""
+        options = step.request.role.options
+        # The ranks bound their own waits. These limits are for a step that has no rank left to do so.
+        limit = max(options.barrier_timeout, _MIN_START_TIMEOUT)
+        if step.request.purpose is Purpose.AGENTS:
+            limit = _AGENTS_START_TIMEOUT
+        in_time = await self._wait_for_connections(step, limit)
+        if step.hosts:
+            limit += options.setup_budget
+            in_time = await self._clock.until(lambda: step.all_released or step.failed_to_start, step.changes, limit)
+        return None if in_time else limit
+
+    async def _wait_for_connections(self, step: Step, limit: float) -> bool:
+        """Wait until every rank has connected, or the step has failed. Returns False if time runs out first."""
+        deadline = self._clock.now() + limit
+
+        def settled() -> bool:
+            if step.hellos:
+                self._check_file_limit(next(iter(step.hellos.values())).size)
+            return bool(step.hosts) or step.failed_to_start
+
+        while not await self._clock.until(settled, step.changes, _LOG_INTERVAL):
+            if self._clock.now() > deadline:
+                return False
+            # The agents' srun outlives any one of them, so only its output tells that one could not start.
+            if step.request.purpose is Purpose.AGENTS and TASK_ENDED.search(await self._srun_output(step)):
+                break
+        return True
+
+    async def _srun_output(self, step: Step) -> str:
+        return await in_thread(partial(tail, self._attempt.run.step_log(step.name)))
+
+    def _check_file_limit(self, ranks: int) -> None:
+        needed = ranks + len(self._attempt.allocation.nodes) + _SPARE_FILES
+        if needed > self._file_limit:
+            raise UsageError(f"{ranks} ranks need {needed} open files on the batch node; raise `ulimit -Hn`")
+
+    async def _raise_unless_transient(self, step: Step, expired_limit: float | None) -> None:
+        """Find out why a step has not started. Returns only if it is worth starting again."""
+        await self._clock.until(lambda: step.launcher_status() is not None, step.changes, _LAST_OUTPUT_TIMEOUT)
+        output = await self._srun_output(step)
+        if not step.peers and self._failures.is_transient(step, output):
+            self._attempt.debug(f"{step.name}: refused for now: {output}")
+            return
+        await self._watcher.end_attempt_if_cluster_fault(suspicious=True)
+        if error := step.fatal_error:
+            raise LaunchError(error.outcome, error.text, error.fault)
+        if expired_limit is not None:
+            nodes = name_some(step.hellos[rank].node for rank in sorted(step.hellos)) or "no node"
+            raise LaunchError(
+                Outcome.BARRIER_FAILED,
+                f"step {step.name} did not start within {format_duration(expired_limit)}; "
+                f"{len(step.peers)} ranks have connected, from {nodes}\n{output}",
+            )
+        exited_early = step.exits.keys() - step.released
+        if exited_early and not (step.signalled or step.lost):
+            rank = min(exited_early)
+            text = f"{step.name_of(rank)} {describe_exit(step.exits[rank].code)} before its command"
+            raise InstallError(f"{text}\n{step.exits[rank].snapshot.output}")
+        if not self._failures.was_killed(step, output):
+            raise self._failures.error(step, output)
+        self._attempt.debug(f"{step.name}: killed from outside while it started")
+
+    async def end(self, step: Step, timeout: float = _END_TIMEOUT) -> None:
+        """Returns once the ranks' processes are gone. srun takes longer, and is not waited for."""
+        step.fatal_error = None
+        step.send(protocol.End())
+        obeyed = False
+        if step.hosts:
+            obeyed = await self._clock.until(lambda: len(step.lost) == len(step.hosts), step.changes, timeout)
+        if not obeyed:
+            step.end_launchers()
+        for peer in step.peers.values():
+            peer.drop()  # A parent that loses its connection ends its rank.
+        if not step.is_internal:
+            for node in dict.fromkeys(step.hosts):
+                self._attempt.record(NodePhase(step.name, node, StepPhase.ENDED))
+        self._attempt.debug(f"{step.name}: ended")
+        self.live.pop(step.name, None)
+        self._watcher.agents.forget(step)
+        self._ended = [other for other in (*self._ended, step) if other.launcher_status() is None]
+
+    async def wait_for_launchers(self, timeout: float) -> None:
+        """Wait until the srun of each step that has ended has exited. After the timeout, terminate it."""
+        steps = list(self._ended)
+
+        def gone() -> bool:
+            return all(launcher.poll() is not None for step in steps for launcher in step.launchers)
+
+        if not await self._clock.until(gone, self._launcher_exits, timeout):
+            for step in steps:
+                step.end_launchers()
+            await self._clock.until(gone, self._launcher_exits, _END_TIMEOUT)

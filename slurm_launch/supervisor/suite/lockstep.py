@@ -1,0 +1,152 @@
+"""Where each rank of one world is, as a function of their messages."""
+
+from collections.abc import Sequence
+
+from slurm_launch.core import protocol
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
+from slurm_launch.supervisor.suite.collection import Collection
+from slurm_launch.supervisor.suite.test_run import TestRun
+
+
+class Session:
+    """One pytest on each rank of a world. A script may have several, and its ranks need not keep pace."""
+
+    def __init__(self, number: int, collection: Collection) -> None:
+        self.number = number
+        self.collection = collection
+        self.stage = Stage.COLLECTING
+        self.started: set[int] = set()
+        self.torn_down: set[int] = set()
+        self.statuses: dict[int, int] = {}  # pytest's own exit status.
+        self.grace_from: float | None = None  # A rank has failed to collect, and its peers may wait for it.
+
+
+class Lockstep:
+    """The state of one world's ranks. The first message after which the world cannot go on sets `incident`."""
+
+    def __init__(self, hosts: Sequence[str], command_ranks: int, listings: dict[str, list[protocol.Item]]) -> None:
+        """The first `command_ranks` ranks run pytest. Any others are workers."""
+        self.incident: Incident | None = None
+        self.tests: dict[int, TestRun] = {}  # Handed out, by position. More than one only with --no-lockstep.
+        self.exits: dict[int, int] = {}  # Those that were to be expected.
+        self.current = 0  # The session that the world's task is at.
+        self._hosts = hosts
+        self._command_ranks = command_ranks
+        self._listings = listings
+        self._sessions: list[Session] = []
+        self._session_of: dict[int, Session] = {}
+        self._tearing_down: set[int] = set()
+
+    def session(self, number: int) -> Session:
+        if number == len(self._sessions):
+            self._sessions.append(Session(number, Collection(self._hosts, self._listings)))
+        return self._sessions[number]
+
+    def handle(self, rank: int, message: protocol.Message, now: float) -> None:
+        if self.incident or rank in self.exits:
+            return
+        # With --no-lockstep, a rank may report on a test that the world has given up.
+        match message:
+            case protocol.TryFinished() if test := self.tests.get(message.position):
+                test.add_finish(rank, message)
+            case protocol.PhaseReport() if test := self.tests.get(message.position):
+                test.add_phase_report(rank, message, now)
+            case protocol.CallPassed() if test := self.tests.get(message.position):
+                test.called.add(rank)
+            case protocol.FunctionTimeout() if test := self.tests.get(message.position):
+                test.limit_function(rank, message.seconds, now)
+            case protocol.Exited(code):
+                self._on_exited(rank, code, now)
+            case protocol.ConnectionLost():
+                self.incident = self.describe(Cause.CONNECTION_LOST, now, rank)
+            case protocol.SessionStarted() if rank < self._command_ranks:
+                self._on_session_started(rank, now)
+            case protocol.Interrupted(text):
+                self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
+            case _ if rank in self._session_of:
+                self._on_progress(rank, self._session_of[rank], message, now)
+
+    def _on_session_started(self, rank: int, now: float) -> None:
+        last = self._session_of.get(rank)
+        if last and rank not in last.torn_down:
+            self.incident = self.describe(Cause.PYTEST_VANISHED, now, rank)
+            return
+        session = self._session_of[rank] = self.session(last.number + 1 if last else 0)
+        session.started.add(rank)
+
+    def _on_progress(self, rank: int, session: Session, message: protocol.Message, now: float) -> None:
+        match message:
+            case protocol.CollectionError():
+                session.collection.add_error(rank, message)
+            case protocol.Collected():
+                session.collection.reports[rank] = message
+                if session.collection.errors and session.grace_from is None:
+                    session.grace_from = now
+            case protocol.Items():
+                session.collection.add_items(rank, message)
+            case protocol.TeardownStarted():
+                self._tearing_down.add(rank)
+            case protocol.TeardownFinished():
+                self._tearing_down.discard(rank)
+                if test := self._test_of(rank):
+                    test.since = now  # That teardown was not this test's time.
+            case protocol.FixturesTornDown():
+                session.torn_down.add(rank)
+            case protocol.SessionFinished(status) if rank in session.torn_down:
+                session.statuses[rank] = status
+            case protocol.SessionFinished() if session.stage is Stage.COLLECTING:
+                session.grace_from = session.grace_from or now  # pytest says why only as it exits.
+            case protocol.SessionFinished(status):
+                text = f"its session ended with status {status}"
+                self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
+
+    def _on_exited(self, rank: int, code: int, now: float) -> None:
+        if rank < self._command_ranks:
+            # A conftest may leave by os._exit, and then pytest never says that its session has ended.
+            expected = rank in self._session_of and rank in self._session_of[rank].torn_down
+        else:
+            # A leader dismisses its workers in its last test's teardown, or later.
+            in_last_test = not code and any(test.last for test in self.tests.values())
+            expected = in_last_test or self.session(self.current).stage is Stage.FINISHING
+        if expected:
+            self.exits[rank] = code
+        else:
+            self.incident = self.describe(Cause.EXITED, now, rank, code)
+
+    def _test_of(self, rank: int | None) -> TestRun | None:
+        """The one that this rank is in, or else the oldest."""
+        unfinished = (test for test in self.tests.values() if rank not in test.done)
+        return next(unfinished, None) or next(iter(self.tests.values()), None)
+
+    def describe(
+        self, cause: Cause, now: float, rank: int | None = None, code: int = 0, limit: float = 0.0, text: str = ""
+    ) -> Incident:
+        """The incident, with where this rank or the whole world is just now."""
+        session = self.session(self.current)
+        if rank is not None:
+            session = self._session_of.get(rank, session)
+        stage, test = session.stage, None
+        finished_ranks = set(self.exits)
+        runs_pytest = rank is not None and rank < self._command_ranks
+        if not self._session_of or (runs_pytest and rank not in self._session_of):
+            stage = Stage.STARTING
+        elif stage is Stage.COLLECTING:
+            finished_ranks.update(session.collection.reports)
+        elif stage is Stage.TESTING:
+            test = None if self._tearing_down else self._test_of(rank)
+            if test:
+                finished_ranks.update(test.done)
+            else:
+                stage = Stage.BETWEEN_TESTS
+        return Incident(
+            cause=cause,
+            stage=stage,
+            rank=rank,
+            code=code,
+            limit=limit,
+            text=text,
+            test=test,
+            duration=now - test.began if test and test.began else 0.0,
+            finished_ranks=frozenset(finished_ranks),
+            uncollectable=bool(session.collection.errors),
+        )

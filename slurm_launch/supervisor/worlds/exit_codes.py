@@ -1,0 +1,63 @@
+"""Judge a command by its exit codes: green only if every rank exits 0."""
+
+from slurm_launch.core.names import name_ranks
+from slurm_launch.core.outcome import Outcome
+from slurm_launch.core.run_options import RunOptions
+from slurm_launch.rundir.events import Concluded, Finding
+from slurm_launch.supervisor.attempt import Attempt, EndAttempt
+from slurm_launch.supervisor.cluster.evidence import examine
+from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
+from slurm_launch.supervisor.diagnosis.blame import ending_without_tests
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
+from slurm_launch.supervisor.services.services import Services
+from slurm_launch.supervisor.steps.manager import StepManager
+from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
+from slurm_launch.supervisor.suite.grouping import grouped_findings
+
+# The command may run for hours, and only a disturbance shortly before its failure can explain that.
+_DISTURBANCE_MEMORY = 60.0
+
+
+async def judge_exit_codes(attempt: Attempt, steps: StepManager, watcher: ClusterWatcher, services: Services) -> None:
+    step = await steps.start(StepRequest(Purpose.COMMAND, attempt.spec.judged))
+    began = attempt.clock.now()
+    incident = await _watch(attempt, step)
+    if not incident:
+        await steps.end(step)
+        return
+    since = max(began, attempt.clock.now() - attempt.options.failure_grace - _DISTURBANCE_MEMORY)
+    diagnosis, cluster = await examine(attempt, watcher, step, incident, since)
+    if ending := ending_without_tests(cluster, diagnosis.evidence.external_kill):
+        raise EndAttempt(ending)
+    await services.end_attempt_if_any_ended()
+    codes = diagnosis.evidence.codes
+    others = [(rank, (f"status {code}", "")) for rank, code in codes.items() if code and rank != incident.rank]
+    findings = [*diagnosis.findings(), *grouped_findings(others, step.hosts)]
+    if incident.rank is not None and (running := step.peers.keys() - step.down):
+        findings.append(Finding(f"{name_ranks(running, step.hosts)}: still running after the grace, and ended"))
+    raise EndAttempt(Concluded(Outcome.FAILED, diagnosis.summary(), tuple(findings)))
+
+
+async def _watch(attempt: Attempt, step: Step) -> Incident | None:
+    """Wait for the ranks to exit. After one has failed, the others get --failure-grace."""
+    clock, options, command_ranks = attempt.clock, attempt.options, set(range(step.command_ranks))
+
+    def culprit() -> int | None:
+        failed = [rank for rank, exited in step.exits.items() if exited.code]
+        return next(iter(failed or [rank for rank in step.lost if rank not in step.exits]), None)
+
+    # The command may be a whole suite, so the default limit runs only from the first rank's exit.
+    if not options.was_given(RunOptions.test_timeout):
+        await clock.until(lambda: step.down, step.changes)
+    in_time = await clock.until(
+        lambda: step.exits.keys() >= command_ranks or culprit() is not None, step.changes, options.test_timeout
+    )
+    if (rank := culprit()) is not None:
+        code = step.exits[rank].code if rank in step.exits else None
+        await clock.until(lambda: len(step.down) == len(step.hosts), step.changes, options.failure_grace)
+        cause = Cause.CONNECTION_LOST if code is None else Cause.EXITED
+        # No rank is shown as stuck, since a command's ranks need not end together.
+        return Incident(cause, Stage.TESTING, rank, code or 0, finished_ranks=frozenset(step.peers))
+    if in_time:
+        return None
+    return Incident(Cause.TIMEOUT, Stage.TESTING, limit=options.test_timeout, finished_ranks=frozenset(step.exits))

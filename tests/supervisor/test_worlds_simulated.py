@@ -1,0 +1,190 @@
+"""The pool, its worlds and the verdict together, against simulated ranks on a fake clock."""
+
+import asyncio
+from collections import Counter
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slurm_launch.core.outcome import Outcome, Status
+from slurm_launch.rundir.events import Blame, Concluded, Judged, Problem, Running
+from slurm_launch.rundir.journal import JournalReader
+from slurm_launch.supervisor.cluster.clock import Clock
+from slurm_launch.supervisor.recorder import MAX_DEBUG_LOG
+from slurm_launch.supervisor.scheduling.scheduler import STEPS_A_SECOND
+from slurm_launch.supervisor.tasks import Notifier
+from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on_fake_clock, simulate
+
+FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")
+ENDS = ("silent", "other-tests", "hang-at-start", "bad-session", "bad-exit", "hang-at-exit")
+
+
+@st.composite
+def suites(draw, ends=True):
+    ranks, tests = draw(st.integers(2, 4)), draw(st.integers(1, 6))
+    rank, test = st.integers(0, ranks - 1), st.integers(0, tests - 1)
+    sizes = draw(st.dictionaries(test, st.integers(1, ranks)))
+    deeds = draw(st.dictionaries(st.tuples(rank, test), st.sampled_from((*FAULTS, "skip")), max_size=4))
+    deeds = {(rank, test): deed for (rank, test), deed in deeds.items() if rank < sizes.get(test, ranks)}
+    endings = draw(st.dictionaries(rank, st.sampled_from(ENDS), max_size=2)) if ends else {}
+    maxfail = draw(st.sampled_from((0, 0, 1, 2))) if ends else 0
+    options = {"no-lockstep": draw(st.booleans()), "worlds": draw(st.sampled_from(["1", "2", "auto"]))}
+    return Suite(ranks, tests, deeds, endings, sizes, options, maxfail, draw(st.integers(0, 999)))
+
+
+def faulty_tests(suite):
+    return {f"t{test}" for (_, test), deed in suite.deeds.items() if deed != "skip"}
+
+
+@given(suites())
+def test_a_run_always_ends_and_is_green_only_with_full_evidence_from_every_rank(suite):
+    verdict, _ = simulate(suite)
+    assert (verdict.outcome is Outcome.PASSED) == (not suite.ends and not faulty_tests(suite))
+    green = {
+        result.judged.test for result in verdict.results if result.judged.status in (Status.PASSED, Status.SKIPPED)
+    }
+    assert not faulty_tests(suite) & green
+
+
+@given(suites(ends=False))
+@settings(max_examples=120)
+def test_exactly_the_faulty_tests_fail_and_no_slot_runs_two_tests_at_once(suite):
+    verdict, ranks = simulate(suite)
+    assert {result.judged.test for result in verdict.failures} == faulty_tests(suite)
+    assert len(verdict.results) == suite.tests and not verdict.counts["not_run"] and not verdict.problems
+    for (_, slot, start, end), (_, other_slot, other_start, other_end) in combinations(ranks.runs, 2):
+        assert slot != other_slot or end <= other_start or other_end <= start
+    if not suite.options["no-lockstep"]:
+        ran = Counter(test for test, *_ in ranks.runs if f"t{test}" not in faulty_tests(suite))
+        sound = [test for test in range(suite.tests) if f"t{test}" not in faulty_tests(suite)]
+        assert ran == {test: suite.sizes.get(test, suite.ranks) for test in sound}
+
+
+def test_the_next_step_starts_while_the_last_one_is_still_ending():
+    _, ranks = simulate(Suite(2, 2, {(0, 0): "fail"}))
+    (first_start, first_end), (second_start, second_end) = ranks.lives.values()
+    assert first_start < second_start <= first_end - END + 0.01 < first_end < second_end
+
+
+def test_worlds_import_while_others_still_run_tests():
+    suite = Suite(2, 30, sizes=dict.fromkeys(range(15, 30), 1), options={"worlds": "auto"})
+    _, ranks = simulate(suite)
+    last_large = max(end for test, _, _, end in ranks.runs if test < 15)
+    first_small = min(start for test, _, start, _ in ranks.runs if test >= 15)
+    assert first_small - last_large < END < START
+
+
+def test_there_is_no_storm_of_steps():
+    _, ranks = simulate(Suite(128, 500, options={"worlds": "auto", "test-ranks": "1"}))
+    launches = sorted(launched for launched, _ in ranks.lives.values())
+    assert len(launches) > 2 * STEPS_A_SECOND and launches[2 * STEPS_A_SECOND] >= 1
+
+
+def test_only_a_failure_that_differs_between_ranks_costs_a_new_step():
+    def steps(deeds):
+        return len(simulate(Suite(2, 3, deeds))[1].lives)
+
+    assert steps({(0, 0): "fail", (1, 0): "fail"}) == 1
+    assert steps({(0, 0): "skip", (0, 1): "skip"}) == 1
+    assert steps({(0, 0): "fail"}) == 2
+
+
+@pytest.mark.parametrize("before", [{(0, 0): "skip"}, {(0, 0): "fail", (1, 0): "fail"}], ids=["skip", "even failure"])
+def test_a_failure_in_a_suspect_world_is_confirmed_in_a_fresh_one(before):
+    verdict, _ = simulate(Suite(2, 2, {**before, (1, 1): "victim"}))
+    assert verdict.results[1].judged.status is Status.PASSED and not verdict.counts["flaky"]
+    assert [retried.blame for retried in verdict.ledgers[0].retried["t1"]] == [Blame.EARLIER_TEST]
+
+
+def test_an_error_in_collection_is_blamed_like_a_failed_test():
+    sound, _ = simulate(Suite(2, 2, ends={1: "collection-error"}))
+    full, _ = simulate(Suite(2, 2, ends={1: "collection-error"}, disk_trouble="the disk of /tmp is full"))
+    assert (sound.outcome, full.outcome) == (Outcome.FAILED, Outcome.INFRASTRUCTURE)
+    assert full.ledgers[0].last.conclusion.retry and not full.ledgers[0].problems and not full.failures
+
+
+def test_a_collection_that_fails_while_a_node_is_cut_off_is_made_again():
+    verdict, ranks = simulate(Suite(2, 2, ends={1: "collection-cut-off"}))
+    assert (verdict.outcome, verdict.counts["passed"], len(ranks.lives)) == (Outcome.PASSED, 2, 2)
+
+
+def test_one_stall_that_many_worlds_meet_in_collection_costs_no_attempt():
+    verdict, _ = simulate(Suite(6, 12, ends={0: "collection-cut-off"}, options={"worlds": "auto", "test-ranks": "1"}))
+    assert (verdict.outcome, verdict.counts["passed"]) == (Outcome.PASSED, 12)
+
+
+def test_a_teardown_that_cannot_be_repeated_counts_whatever_the_cluster_did():
+    verdict, _ = simulate(Suite(2, 2, ends={1: "teardown-error"}, disk_trouble="the disk of /tmp is full"))
+    assert verdict.outcome is Outcome.FAILED and "teardown" in verdict.cause
+
+
+def test_only_the_test_that_failed_runs_again_and_only_as_often_as_allowed():
+    verdict, ranks = simulate(Suite(2, 3, {(1, 0): "flaky", (0, 1): "fail"}, options={"reruns": "2"}))
+    assert (verdict.counts["passed"], verdict.counts["flaky"], verdict.counts["failed"]) == (2, 1, 1)
+    assert Counter(test for test, slot, *_ in ranks.runs if slot == 1) == {0: 1, 1: 3, 2: 1}
+
+
+def test_the_clock_counts_neither_a_suspension_nor_a_stop():
+    async def main():
+        clock, loop = Clock(), asyncio.get_running_loop()
+        await asyncio.sleep(2)
+        loop.fake_time += 500
+        with clock.stopped():
+            await asyncio.sleep(100)
+        assert not await clock.until(lambda: False, Notifier(), 3)
+        return clock.now()
+
+    assert on_fake_clock(main) == pytest.approx(5, abs=0.3)
+
+
+def written_after(directory, events, seconds):
+    async def main():
+        attempt = new_attempt(directory, {})
+        writing = asyncio.create_task(attempt.recorder.keep_writing(60))
+        for event in events:
+            attempt.record(event)
+        await asyncio.sleep(seconds)
+        writing.cancel()
+        return [entry.event for entry in JournalReader(attempt.directory.journal(0)).read()]
+
+    return on_fake_clock(main)
+
+
+@pytest.mark.parametrize(
+    "event", [Judged("a", Status.FAILED), Problem(Outcome.FAILED, "a crash"), Concluded(Outcome.PASSED, "whole")]
+)
+def test_what_a_retry_must_not_erase_is_written_at_once(tmp_path, event):
+    assert written_after(tmp_path, [event], 0.001) == [event]
+
+
+def test_progress_is_written_in_batches(tmp_path):
+    events = [Judged("a", Status.PASSED), Running("b")]
+    assert written_after(tmp_path / "soon", events, 0.001) == []
+    assert written_after(tmp_path / "later", events, 0.1) == events
+
+
+def test_the_debug_log_is_bounded_and_keeps_the_latest_decisions(tmp_path):
+    async def main():
+        attempt = new_attempt(tmp_path, {})
+        attempt.run.logs.mkdir()
+        for number in range(30):
+            attempt.debug(f"decision {number} ".ljust(MAX_DEBUG_LOG // 4))
+            await attempt.recorder.flush()
+
+    on_fake_clock(main)
+    kept = "".join(path.read_text() for path in (tmp_path / "logs").iterdir())
+    assert len(kept) < 2.5 * MAX_DEBUG_LOG and "decision 29 " in kept
+
+
+def test_no_message_grows_with_the_number_of_tests(monkeypatch):
+    def longest_order(tests):
+        sizes, send = [], Link.send
+        with monkeypatch.context() as patch:
+            patch.setattr(Link, "send", lambda link, line: sizes.append(len(line)) or send(link, line))
+            verdict, _ = simulate(Suite(2, tests, {(0, 1): "fail"}, maxfail=1))
+        assert len(verdict.results) == tests
+        return max(sizes)
+
+    assert longest_order(20_000) == longest_order(5) < 200

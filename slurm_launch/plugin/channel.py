@@ -86,6 +86,8 @@ class RankSpec:
     parent: int
     step: str
     scratch: str  # This rank's own name in the run's node-local directory.
+    coverage: str  # This rank's own directory for coverage data, on the shared filesystem.
+    coverage_file: str  # The user's COVERAGE_FILE, in whose place the command got ours.
 
     def __init__(self, fields: dict[str, Any], rank: int) -> None:
         vars(self).update(fields)

@@ -86,6 +86,8 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
 def _inject_plugin(env: dict[str, str], spec: PytestSpec, step: str, scratch: str, child_setup: ChildSetup) -> None:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), child_setup.hooks)))
     env["PYTEST_PLUGINS"] = ",".join(filter(None, (env.get("PYTEST_PLUGINS"), "_slurm_launch_plugin")))
-    env["COVERAGE_FILE"] = os.path.join(spec.coverage, os.path.basename(scratch), ".coverage")
+    coverage = os.path.join(spec.coverage, os.path.basename(scratch))
     place = {"inbox": child_setup.inbox, "parent": os.getppid(), "step": step, "scratch": scratch}
+    place |= {"coverage": coverage, "coverage_file": env.get("COVERAGE_FILE", "")}
+    env["COVERAGE_FILE"] = os.path.join(coverage, ".coverage")
     env["SLURM_LAUNCH_PLUGIN"] = json.dumps(vars(spec) | place | {"plugin": child_setup.hooks})

@@ -48,5 +48,7 @@ def test_the_settings_that_it_sends_are_the_records():
 
 
 def test_both_sides_agree_on_the_spec_and_the_signal():
-    assert set(channel.RankSpec.__annotations__) - {"inbox", "parent", "step", "scratch"} <= set(PytestSpec._fields)
+    assert set(channel.RankSpec.__annotations__) - {"inbox", "parent", "step", "scratch", "coverage_file"} <= set(
+        PytestSpec._fields
+    )
     assert stacks.STACK_SIGNAL == processes.STACK_SIGNAL

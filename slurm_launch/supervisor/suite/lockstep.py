@@ -42,6 +42,9 @@ class Lockstep:
             self._sessions.append(Session(number, Collection(self._hosts, self._listings)))
         return self._sessions[number]
 
+    def session_of(self, rank: int) -> int:
+        return self._session_of[rank].number if rank in self._session_of else 0
+
     def handle(self, rank: int, message: protocol.Message, now: float) -> None:
         if self.incident or rank in self.exits:
             return

@@ -17,9 +17,10 @@ from slurm_launch.supervisor.tasks import Notifier, cancel_all
 from slurm_launch.supervisor.terminal.debugger import Debugger
 from slurm_launch.supervisor.worlds.dispatcher import Dispatcher
 from slurm_launch.supervisor.worlds.judge import Judge, Whereabouts
-from slurm_launch.supervisor.worlds.outputs import RecordedOnce, SideMessages
+from slurm_launch.supervisor.worlds.outputs import Outputs
+from slurm_launch.supervisor.worlds.side_messages import SideMessages
 from slurm_launch.supervisor.worlds.world import World
-from slurm_launch.supervisor.worlds.wrap_up import combine_coverage
+from slurm_launch.supervisor.worlds.wrap_up import wrap_up
 
 
 class Pool:
@@ -33,7 +34,7 @@ class Pool:
         self._watcher = watcher
         self._services = services
         self._debugger = debugger
-        self._recorded_once = RecordedOnce(attempt)
+        self._outputs = Outputs(attempt)
         self._role = attempt.spec.judged
         self._tasks: dict[ScheduledWorld, asyncio.Task[None]] = {}
         self._worlds: dict[ScheduledWorld, World] = {}
@@ -66,7 +67,7 @@ class Pool:
         if dispatcher.results.maxfail_reached:
             attempt.record(Notice(f"stopped after {dispatcher.results.failures} failures, as -x or --maxfail asks"))
         sessions = dispatcher.planner.sessions
-        await combine_coverage(attempt, self._steps, self._watcher, sessions, layout[0], self._any_killed)
+        await wrap_up(attempt, self._steps, self._watcher, sessions, layout[0], self._any_killed)
 
     async def _find_slots(self) -> tuple[tuple[str, ...], Step | None]:
         """The node of each slot. With no --test-ranks, the first world has them all, and shows where Slurm put them."""
@@ -121,7 +122,7 @@ class Pool:
         attempt, dispatcher = self._attempt, self._dispatcher
         lockstep = Lockstep(step.hosts, step.command_ranks, dispatcher.planner.listings)
         judge = Judge(attempt, dispatcher, self._watcher, self._services, scheduled, step, lockstep)
-        side_messages = SideMessages(attempt, step, judge, self._debugger, self._recorded_once)
+        side_messages = SideMessages(attempt, step, judge, self._debugger, self._outputs)
         return World(attempt, dispatcher, scheduled, step, lockstep, judge, side_messages)
 
     async def _start_step(self, scheduled: ScheduledWorld, first: bool) -> Step:

@@ -18,7 +18,7 @@ from slurm_launch.supervisor.suite.selection import Case
 from slurm_launch.supervisor.suite.test_run import TestRun
 from slurm_launch.supervisor.worlds.dispatcher import Dispatcher
 from slurm_launch.supervisor.worlds.judge import Judge
-from slurm_launch.supervisor.worlds.outputs import SideMessages
+from slurm_launch.supervisor.worlds.side_messages import SideMessages
 
 # A short --test-timeout is meant for tests. Starting Python and MPI takes what it takes.
 MIN_SESSION_TIMEOUT = 20.0
@@ -96,7 +96,7 @@ class World:
                     raise WorldFailed(lockstep.incident)
                 if isinstance(message, protocol.TryFinished):
                     continue
-                await self._side_messages.handle(rank, message)
+                await self._side_messages.handle(lockstep.session_of(rank), rank, message)
             elif now >= (end := deadline()):
                 return False
             else:

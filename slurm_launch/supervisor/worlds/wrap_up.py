@@ -19,7 +19,7 @@ from slurm_launch.supervisor.tasks import in_thread
 _MIN_TIMEOUT = 600.0
 
 
-async def combine_coverage(
+async def wrap_up(
     attempt: Attempt,
     steps: StepManager,
     watcher: ClusterWatcher,

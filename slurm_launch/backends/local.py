@@ -1,21 +1,27 @@
 """No batch job: the supervisor as a process on this machine, and --local's pretend nodes."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
 
 from slurm_launch.backends.base import JobPhase, JobStatus, LaunchRequest, spawn
 from slurm_launch.core.clock import Deadline, parse_slurm_time
-from slurm_launch.core.environment import PRETEND_HOSTS, PRETEND_RANK, outside_job
+from slurm_launch.core.environment import GPU_LISTS, PRETEND_HOSTS, PRETEND_RANK, ROCR_LIST, outside_job
+from slurm_launch.core.gpus import narrow_gpus
 from slurm_launch.core.processes import birth
 from slurm_launch.core.run_options import RoleOptions, RunOptions
+from slurm_launch.core.step import Share
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import JobRef, block_layout
 
+AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 # As variables, not flags, so that another MPI's mpiexec can ignore them.
 _OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -61,6 +67,32 @@ class ProcessBackend:
         return ()
 
 
+def _gpus_asked(options: RunOptions, nodes: int, ranks: int) -> int:
+    """How many GPUs Slurm would give the whole job."""
+
+    def count(request: str | None) -> int:
+        return sum(int(kind.rpartition(":")[2]) for kind in request.split(",")) if request else 0
+
+    gres = re.findall(r"(?:^|,)gpu(?::[A-Za-z][^:,]*)?(?::(\d+))?(?=,|$)", options.gres or "")
+    per_node = count(options.gpus_per_node) or sum(int(number or 1) for number in gres)
+    return count(options.gpus) or per_node * nodes or count(options.gpus_per_task) * ranks
+
+
+def _machines_gpus(asked: int) -> dict[str, str]:
+    """The variable that lists them. A machine that shows none is taken to have those that were asked for."""
+    nvidia = amd = 0
+    with suppress(OSError, subprocess.TimeoutExpired):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=30).stdout
+        nvidia = len(re.findall(rb"^GPU \d+:", listing, re.MULTILINE))
+    for properties in AMD_TOPOLOGY.glob("*/properties"):
+        # CPUs are listed too, with no SIMDs. A GPU that a container may not use cannot be read.
+        with suppress(OSError):
+            amd += bool(re.search(r"^simd_count [1-9]", properties.read_text(), re.MULTILINE))
+    name = ROCR_LIST if amd and not nvidia else "CUDA_VISIBLE_DEVICES"
+    count = nvidia or amd or asked
+    return {name: ",".join(map(str, range(count)))} if count else {}
+
+
 class LocalAllocation:
     """Pretend nodes on this machine."""
 
@@ -69,13 +101,18 @@ class LocalAllocation:
     one_machine = True
     cpus_per_task = 0
     most_steps = most_steps_on_node = 0
-    gpus_per_task = False
 
     def __init__(self, options: RunOptions) -> None:
         self.job = JobRef("local")
         self.counted_gpus: Mapping[str, int] = {}
         self._layout = tuple(f"node{position + 1}" for position in block_layout(options))
         self.nodes = tuple(dict.fromkeys(self._layout))
+        self.gpus_per_task = bool(options.gpus_per_task)
+        self._gpus_asked = _gpus_asked(options, len(self.nodes), len(self._layout))
+        self._env = outside_job(os.environ)
+        if self._env.keys().isdisjoint(GPU_LISTS):
+            self._env |= _machines_gpus(self._gpus_asked)
+        narrow_gpus(self._env, Share("", gpu_count=self._gpus_asked), 0)
         limit = parse_slurm_time(options.time) if options.time else None
         self._limit = Deadline(limit) if limit else None
         # An MPI from a wheel is beside this Python, even if its environment is not activated.
@@ -89,13 +126,27 @@ class LocalAllocation:
 
     def start(self, request: LaunchRequest) -> list[subprocess.Popen[bytes]]:
         hosts = request.hosts or self._layout
-        env = {**outside_job(os.environ), PRETEND_HOSTS: ",".join(hosts)}
+        env = {**self._env, PRETEND_HOSTS: ",".join(hosts)}
+        commands = [(*self._gpu_prefix(request, hosts, rank), *request.argv) for rank in range(len(hosts))]
         if not (self._mpiexec and request.options and request.options.mpi != "none"):
-            return [spawn(request.argv, {**env, PRETEND_RANK: str(rank)}, request.log) for rank in range(len(hosts))]
+            return [spawn(argv, {**env, PRETEND_RANK: str(rank)}, request.log) for rank, argv in enumerate(commands)]
         if max(len(hosts), len(self._layout)) > len(os.sched_getaffinity(0)):
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        words = [word for argv, ranks in groupby(commands) for word in (":", "-n", str(len(list(ranks))), *argv)]
         # Called by its whole path, Open MPI's would put its own directory first on the tests' PATH.
-        return [spawn(["mpiexec", "-n", str(len(hosts)), *request.argv], _OPEN_MPI | env, request.log, self._mpiexec)]
+        return [spawn(["mpiexec", *words[1:]], _OPEN_MPI | env, request.log, self._mpiexec)]
+
+    def _gpu_prefix(self, request: LaunchRequest, hosts: Sequence[str], rank: int) -> tuple[str, ...]:
+        """Keeps a rank to the GPUs that srun would give it: its node's, or its own."""
+        if request.all_gpus or not (request.options and self._gpus_asked):
+            return ()
+        node, env = hosts[rank], dict(self._env)
+        slot, slot_count = self.nodes.index(node), len(self.nodes)
+        if self.gpus_per_task:
+            slot_count = len(self._layout)
+            slot = (self._layout.index(node) + hosts[:rank].count(node)) % slot_count
+        narrow_gpus(env, Share(node, slots=((slot,),), slot_count=slot_count, gpus_per_task=self.gpus_per_task), 0)
+        return ("env", *(f"{name}={value}" for name, value in env.items() if value != self._env.get(name)))
 
     def status(self) -> JobStatus:
         return JobStatus(JobPhase.RUNNING, "RUNNING", time_left=self._limit.left if self._limit else None)

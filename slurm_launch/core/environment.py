@@ -51,7 +51,9 @@ _STEERING = (
     *("SLURM_EXCLUSIVE", "SLURM_EXACT", "SLURM_IMMEDIATE", "SLURM_TIMELIMIT", "SLURM_DEPENDENCY", "SLURM_BCAST"),
     *("SLURM_PARTITION", "SLURM_CONSTRAINT", "SLURM_RESERVATION", "SLURM_QOS", "SLURM_REMOTE_CWD", "SLURM_SIGNAL"),
 )
-GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
+# ROCm applies this list first. The others are then indices into what it has left, and HIP's beats CUDA's.
+ROCR_LIST = "ROCR_VISIBLE_DEVICES"
+GPU_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", ROCR_LIST, "ZE_AFFINITY_MASK")
 # Where an MPI is installed, and what it was built with.
 _INSTALLATION = r"(?i)(prefix|root|home|(?<!tmp)dir|path|_files?|_(cc|cxx|fc|f77|f90))$"
 

@@ -11,9 +11,9 @@ from shutil import which
 from slurm_launch.core.clock import Stopwatch, wait_until
 from slurm_launch.core.codec import encode
 from slurm_launch.core.files import is_listed
+from slurm_launch.core.gpus import visible_gpus
 from slurm_launch.core.probe_result import ProbeResult
 from slurm_launch.node.directory import user_root
-from slurm_launch.node.shares import visible_gpus
 
 _TIMEOUT = 70.0
 _ALLREDUCE = "from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(1))"

@@ -1,0 +1,60 @@
+"""The variables that list a process's GPUs: what they leave visible, and how they are cut."""
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+from slurm_launch.core.environment import GPU_LISTS, ROCR_LIST
+from slurm_launch.core.step import Share
+
+T = TypeVar("T")
+
+
+def _listed(env: Mapping[str, str], name: str) -> list[str]:
+    """A runtime stops reading at the first entry that names no GPU, such as -1 or Slurm's NoDevFiles."""
+    entries = (entry.strip() for entry in env.get(name, "").split(","))
+    return list(takewhile(lambda entry: entry[:1].isdigit() or entry.startswith(("GPU-", "MIG-")), entries))
+
+
+def _deciding_list(env: Mapping[str, str]) -> str:
+    return next(filter(env.get, GPU_LISTS), "")
+
+
+def visible_gpus(env: Mapping[str, str]) -> tuple[str, ...]:
+    gpus = _listed(env, _deciding_list(env))
+    # Two equal lists are Slurm's, which writes the node's numbers into every vendor's variable.
+    if not env.get(ROCR_LIST) or gpus == (left := _listed(env, ROCR_LIST)):
+        return tuple(gpus)
+    known = {str(index): gpu for index, gpu in enumerate(left)} | {gpu: gpu for gpu in left if not gpu.isdigit()}
+    return tuple(known[gpu] for gpu in takewhile(known.__contains__, gpus))
+
+
+def part_of(things: Sequence[T], slots: Sequence[int], slot_count: int) -> list[T]:
+    """What these slots get when `things` are cut evenly. If there are too few, neighbouring slots share one."""
+    positions: set[int] = set()
+    for slot in slots:
+        first = slot * len(things) // slot_count
+        positions.update(range(first, max(first + 1, (slot + 1) * len(things) // slot_count)))
+    return [things[position] for position in sorted(positions)]
+
+
+def narrow_gpus(env: MutableMapping[str, str], share: Share, local_rank: int) -> None:
+    names = list(filter(env.get, GPU_LISTS))
+    if ROCR_LIST in names[1:]:
+        # Cutting both would leave indices that point at nothing. Where ROCm's list only repeats the
+        # node's numbers it goes, so that the others name the same GPUs to every vendor's runtime.
+        names.remove(ROCR_LIST)
+        if env[ROCR_LIST] == env[names[0]]:
+            del env[ROCR_LIST]
+    for name in names:
+        gpus = _listed(env, name)
+        if not gpus:
+            continue
+        if share.gpu_count:
+            gpus = gpus[share.first_gpu : share.first_gpu + share.gpu_count]
+        if share.slots and gpus:
+            slots = share.slots[local_rank] if share.gpus_per_task else [slot for own in share.slots for slot in own]
+            gpus = part_of(gpus, slots, share.slot_count)[: share.gpus_per_rank or None]
+        env[name] = ",".join(gpus)
+    if share.gpus_per_task and (count := len(visible_gpus(env))):
+        env["SLURM_GPUS_PER_TASK"] = str(count)  # As srun says of a rank that has GPUs to itself.

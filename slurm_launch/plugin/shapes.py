@@ -2,42 +2,197 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import inspect
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
+from .channel import read_file
+
 _MPI_PYTEST_SIZE = 3  # mpi-pytest's default, for a marker with no arguments.
+_WHOLE_NODE = 1 << 16  # The supervisor caps `devices` at what a node has.
+_TORCH_CLASSES = {"MultiProcessTestCase", "MultiProcContinuousTest", "MultiProcContinousTest", "MultiThreadedTestCase"}
+_READS_WORLD_SIZE_MARKER = re.compile(rb"""marker\w*\(\s*(name=)?["']world_size["']""")
 
 
 def _parameter(item: pytest.Item, name: str) -> Any:
     return getattr(getattr(item, "callspec", None), "params", {}).get(name)
 
 
-def _class_setting(item: pytest.Item, name: str) -> Any:
+def class_of(item: pytest.Item) -> Any:
     """Not through `item.cls`, which searches all the item's parents."""
-    return getattr(item.parent.obj, name, None) if isinstance(item.parent, pytest.Class) else None
+    return item.parent.obj if isinstance(item.parent, pytest.Class) else None
+
+
+def fixtures_of(item: pytest.Item) -> list[pytest.FixtureDef[object]]:
+    by_name = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    return [fixture for overrides in by_name.values() for fixture in overrides]
+
+
+def _is_torch_class(cls: type) -> bool:
+    return any(base.__name__ in _TORCH_CLASSES and base.__module__.startswith("torch.") for base in cls.__mro__)
+
+
+def starts_own_ranks(cls: type) -> bool:
+    """Its methods run in processes that PyTorch's or DeepSpeed's base class starts."""
+    return getattr(cls, "is_dist_test", False) is True or _is_torch_class(cls)
+
+
+def _first(readers: Iterable[Callable[[pytest.Item], int]], item: pytest.Item) -> int:
+    for read in readers:
+        with suppress(Exception):  # A marker that its own project cannot read either gives no shape.
+            if (size := read(item)) > 0:
+                return size
+    return 0
+
+
+def _torch_devices(item: pytest.Item) -> int:
+    """The class's `world_size`, or what a decorator such as `skip_if_lt_x_gpu` asks for if that is more."""
+    cls = class_of(item)
+    if not (cls and _is_torch_class(cls)):
+        return 0
+    name = getattr(item, "originalname", item.name)
+    try:
+        instance = object.__new__(cls)
+        instance._testMethodName = name
+        sizes = [int(instance.world_size)]
+    except (Exception, pytest.skip.Exception, SystemExit):  # The property needs what setUp makes.
+        return _WHOLE_NODE
+    if sizes[0] < 0:  # MultiProcContinuousTest's default, for every device.
+        return _WHOLE_NODE
+    function = getattr(cls, name)
+    sizes.append(getattr(function, "_required_world_size", 1))
+    while hasattr(function, "__wrapped__"):
+        if inspect.isfunction(function) and function.__code__.co_filename.endswith("common_distributed.py"):
+            arguments = inspect.getclosurevars(function).nonlocals
+            sizes += [arguments[key] for key in ("x", "n") if type(arguments.get(key)) is int]
+        function = function.__wrapped__
+    return max(sizes)
+
+
+def _deepspeed_devices(item: pytest.Item) -> int:
+    """A `DistributedTest` runs at each of its sizes in turn, and a `DistributedFixture` at its own."""
+    if "deepspeed" not in sys.modules and not hasattr(class_of(item), "is_dist_test"):
+        return 0
+    functions: list[Any] = [fixture.func for fixture in fixtures_of(item)]
+    sizes = [function.world_size for function in functions if getattr(function, "is_dist_fixture", False) is True]
+    if getattr(class_of(item), "is_dist_test", False) is True:
+        if marks := [mark for mark in item.own_markers if mark.name == "world_size"]:
+            sizes.append(marks[0].args[0])
+        elif "world_size" in getattr(item, "fixturenames", ()):
+            sizes.append(_parameter(item, "world_size") or _WHOLE_NODE)
+        else:
+            sizes.append(class_of(item).world_size)
+    return max((int(max(size) if isinstance(size, (list, tuple)) else size) for size in sizes), default=0)
+
+
+def _marked_devices(item: pytest.Item) -> int:
+    """vLLM's and TensorRT-LLM's markers."""
+    sizes = [0]
+    for mark in item.iter_markers():
+        if mark.name == "distributed":
+            sizes.append(mark.kwargs.get("num_gpus", 0))
+        elif mark.name in ("skip_less_device", "skip_less_mpi_world_size"):
+            sizes += mark.args[:1]
+        elif mark.name in ("gpu2", "gpu4") and "tensorrt_llm" in sys.modules:
+            sizes.append(int(mark.name[3:]))
+    return max(size for size in sizes if type(size) is int)
+
+
+def _composer_size(item: pytest.Item) -> int:
+    mark = item.get_closest_marker("world_size")
+    size = mark.args[0] if mark and mark.args else 1
+    return size if type(size) is int else 0
+
+
+def _testflo_size(item: pytest.Item) -> int:
+    size = getattr(class_of(item), "N_PROCS", None)
+    return max(1, size) if type(size) is int else 0
+
+
+class _PytestIsolate:
+    """It still forks for each test. The supervisor hands out the GPUs, and keeps the time limit."""
+
+    def __init__(self, config: pytest.Config, module: Any) -> None:
+        self._module = module
+        self._forks = not (
+            config.getoption("noisolate") or any(map(config.pluginmanager.has_plugin, ("forked", "timeout")))
+        )
+        allocate, run = module.allocate_resources, module.run_in_subprocess
+
+        def allocate_the_rest(resources: dict[str, float] | None, *arguments: object) -> Any:
+            return allocate({kind: count for kind, count in (resources or {}).items() if kind != "gpu"}, *arguments)
+
+        patches = pytest.MonkeyPatch()
+        config.add_cleanup(patches.undo)
+        patches.setattr(module, "allocate_resources", allocate_the_rest)
+        patches.setattr(module, "run_in_subprocess", lambda item, timeout, *limits: run(item, None, *limits))
+
+    def devices(self, item: pytest.Item) -> int:
+        mark = item.get_closest_marker("isolate")
+        return math.ceil(float(mark.kwargs["resources"]["gpu"])) if mark else 0
+
+    def describe(self, item: pytest.Item) -> dict[str, Any]:
+        if not (self._forks and (timeout := self._module.get_timeout(item))):
+            return {}
+        xfail = item.get_closest_marker("xfail")
+        return {"timeout": timeout, "xfail_on_timeout": xfail and str(xfail.kwargs.get("reason") or "timed out")}
 
 
 class ShapeReader:
-    """Reads each test's shape."""
+    """Reads each test's shape. Every rank makes one, after collection."""
 
     def __init__(self, config: pytest.Config, collected: Iterable[pytest.Item]) -> None:
         """`collected` has the deselected tests too, so that -k does not change a test's size."""
+        self._config = config
+        self._collected = list(collected)
         self._mpi_pytest = getattr(config.pluginmanager.get_plugin("mpi-pytest"), "_plugin_in_use", False)
         self._isolate_mpi = hasattr(config.option, "no_mpi_isolation")
-        serial = any(self._isolated_size(item) or self._testflo_size(item) for item in collected)
-        self.conventions: dict[str, Any] = {"unmarked_serial": serial}  # The protocol's `Conventions`.
+        self._device_readers = [_torch_devices, _deepspeed_devices, _marked_devices]
+        self._isolate = None
+        if hasattr(module := config.pluginmanager.get_plugin("pytest_isolate"), "allocate_resources"):
+            self._isolate = _PytestIsolate(config, module)
+            self._device_readers.append(self._isolate.devices)
+
+    @functools.cached_property
+    def conventions(self) -> dict[str, Any]:
+        """The protocol's `Conventions`."""
+        own_ranks = any(_first(self._device_readers, item) for item in self._collected)
+        sized = any(_first((self._isolated_size, _testflo_size), item) for item in self._collected)
+        hidden = sorted(set(map(_composer_size, self._collected)) - {0}) if self._is_composer else []
+        return {"unmarked_serial": own_ranks or sized or bool(hidden), "own_ranks": own_ranks, "hidden_sizes": hidden}
 
     def describe(self, item: pytest.Item) -> dict[str, Any]:
         """Fields of the protocol's `Item`."""
         mpi = item.get_closest_marker("mpi")
+        on_one_machine = _first((self._parallel_size, self._isolated_size, _testflo_size), item)
         described = {
-            "ranks": self._parallel_size(item) or self._isolated_size(item) or self._testflo_size(item),
+            "ranks": _composer_size(item) if self._is_composer else on_one_machine,
+            "one_machine": on_one_machine > 1,
             "min_ranks": mpi and type(mpi.kwargs.get("min_size")) is int and mpi.kwargs["min_size"],
-            "isolate": _class_setting(item, "ISOLATED") is True,
+            "devices": _first(self._device_readers, item),
+            "isolate": getattr(class_of(item), "ISOLATED", None) is True,
+            **(self._isolate.describe(item) if self._isolate else {}),
         }
         return {key: value for key, value in described.items() if value}
+
+    @functools.cached_property
+    def _is_composer(self) -> bool:
+        """A conftest reads the marker `world_size`, and has kept only the tests whose size is WORLD_SIZE."""
+        hooks = self._config.hook.pytest_collection_modifyitems.get_hookimpls()
+        sources = (read_file(hook.plugin_name) for hook in hooks if hook.plugin_name.endswith("conftest.py"))
+        if not any(b"WORLD_SIZE" in source and _READS_WORLD_SIZE_MARKER.search(source) for source in sources):
+            return False
+        kept = self._collected[0].session.items if self._collected else []
+        size = os.environ.get("WORLD_SIZE", "1")
+        return all(str(_composer_size(item)) == size and not _first(self._device_readers, item) for item in kept)
 
     def _parallel_size(self, item: pytest.Item) -> int:
         """mpi-pytest: it refuses a world of any other size, and an unmarked test is serial."""
@@ -52,7 +207,3 @@ class ShapeReader:
     def _isolated_size(self, item: pytest.Item) -> int:
         """pytest-isolate-mpi makes a parameter of mpi(ranks=)."""
         return int(_parameter(item, "mpi_ranks") or 0) if self._isolate_mpi else 0
-
-    def _testflo_size(self, item: pytest.Item) -> int:
-        size = _class_setting(item, "N_PROCS")
-        return max(1, size) if type(size) is int else 0

@@ -2,6 +2,131 @@
 
 import pytest
 
+from tests import supplies
+from tests.plugin.plain_pytest import answer_of, output_of, start, torch_bin
+
+CONFTEST = """
+    import json
+    from slurm_launch.plugin.shapes import ShapeReader
+    from slurm_launch.plugin.units import needs_of
+    collected = []
+    def pytest_itemcollected(item): collected.append(item)
+    def pytest_collection_finish(session):
+        reader = ShapeReader(session.config, collected)
+        shapes = {item.name.removeprefix("test_"): reader.describe(item) for item in session.items}
+        print("ANSWER", json.dumps([shapes, reader.conventions, needs_of(session.items)]))
+"""
+OWN_RANKS = {"unmarked_serial": True, "own_ranks": True, "hidden_sizes": []}
+WHOLE_NODE = 1 << 16
+
+
+def read(directory, source, conftest="", **how):
+    files = {"conftest.py": CONFTEST + conftest, "test_it.py": source}
+    shapes, conventions, needs = answer_of(start(directory, files, "--co", **how))
+    assert not needs
+    return shapes, conventions
+
+
+def on_devices(**counts):
+    return {name: {"devices": count} if count else {} for name, count in counts.items()}, OWN_RANKS
+
+
+def test_deepspeed_vllm_and_tensorrt_llm_say_how_many_devices_a_test_uses(tmp_path):
+    source = """
+        import pytest
+        @pytest.fixture
+        def checkpoint(): pass
+        vars(checkpoint.__wrapped__).update(is_dist_fixture=True, world_size=6)
+        class TestDeepSpeed:
+            is_dist_test, world_size = True, 2
+            def test_class(self): pass
+            @pytest.mark.world_size([1, 4])
+            def test_marker(self): pass
+            @pytest.mark.parametrize("world_size", [3], ids=[""])
+            def test_parameter(self, world_size): pass
+            def test_fixture(self, checkpoint): pass
+            @pytest.mark.world_size()
+            def test_bad(self): pass
+        @pytest.mark.distributed(num_gpus=2)
+        def test_vllm(): pass
+        @pytest.mark.skip_less_device(4)
+        @pytest.mark.skip_less_mpi_world_size(8)
+        def test_tensorrt(): pass
+        def test_plain(): pass
+    """
+    expected = {"class": 2, "marker": 4, "parameter[]": 3, "fixture": 6, "bad": 0, "vllm": 2, "tensorrt": 8, "plain": 0}
+    assert read(tmp_path, source) == on_devices(**expected)
+
+
+def test_other_suites_markers_of_the_same_names_give_no_shape(tmp_path):
+    source = """
+        import pytest
+        @pytest.mark.distributed
+        @pytest.mark.world_size(2)
+        @pytest.mark.isolate(resources={"gpu": 2})
+        @pytest.mark.gpu2
+        def test_marked(): pass
+        class TestMine:
+            world_size = 2
+            def test_method(self): pass
+    """
+    nothing = {"unmarked_serial": False, "own_ranks": False, "hidden_sizes": []}
+    assert read(tmp_path, source) == ({"marked": {}, "method": {}}, nothing)
+
+
+def test_composers_world_size_gives_ranks_and_the_sizes_that_its_conftest_hides(tmp_path):
+    conftest = """
+    import os
+    def pytest_collection_modifyitems(items):
+        sizes = [mark.args[0] if (mark := item.get_closest_marker("world_size")) else 1 for item in items]
+        items[:] = [item for item, size in zip(items, sizes) if size == int(os.environ["WORLD_SIZE"])]
+    """
+    source = "import pytest\ndef test_one(): pass\n@pytest.mark.world_size(2)\ndef test_two(): pass"
+    conventions = {"unmarked_serial": True, "own_ranks": False, "hidden_sizes": [1, 2]}
+    assert read(tmp_path, source, conftest, WORLD_SIZE="2") == ({"two": {"ranks": 2}}, conventions)
+
+
+def test_pytest_isolate_leaves_gpus_and_the_time_limit_to_the_supervisor(tmp_path):
+    source = """
+        import os, time, pytest
+        @pytest.mark.isolate(resources={"gpu": 2}, timeout=0.01)
+        def test_two():
+            time.sleep(0.2)
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,3"
+        @pytest.mark.isolate(resources={"gpu": 0.5})
+        def test_half(): pass
+    """
+    how = {"bin": supplies.suite_with("pytest==9.0.*", "pytest-isolate"), "PYTEST_XDIST_WORKER": "gw1"}
+    assert read(tmp_path, source, **how) == (
+        {"two": {"devices": 2, "timeout": 0.01}, "half": {"devices": 1}},
+        OWN_RANKS,
+    )
+    assert "2 passed" in output_of(start(tmp_path, {}, CUDA_VISIBLE_DEVICES="2,3", **how))
+
+
+@pytest.mark.torch
+def test_pytorchs_classes_say_how_many_devices_a_test_uses(needs, tmp_path):
+    source = """
+        from torch.testing._internal import common_distributed as common
+        class TestSpawns(common.MultiProcessTestCase):
+            world_size = property(lambda self: common.get_required_world_size(self, 2))
+            @classmethod
+            def setUpClass(cls): pass
+            def test_property(self): pass
+            @common.requires_gloo()
+            @common.skip_if_lt_x_gpu(4)
+            def test_decorated(self): pass
+            @common.requires_world_size(3)
+            def test_required(self): pass
+        class TestLate(common.MultiProcessTestCase):
+            world_size = property(lambda self: self.set_by_setup)
+            def test_unknown(self): pass
+        class TestContinuous(common.MultiProcContinuousTest):
+            def test_unset(self): pass
+    """
+    expected = on_devices(property=2, decorated=4, required=3, unknown=WHOLE_NODE, unset=WHOLE_NODE)
+    assert read(tmp_path, source, bin=torch_bin()) == expected
+
 
 @pytest.mark.parametrize(
     ("package", "words", "source", "steps"),

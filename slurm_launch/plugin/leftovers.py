@@ -1,0 +1,186 @@
+"""What a test has left behind in PyTorch: an unmatched collective, a CUDA error, GPU memory.
+
+Nothing here imports or starts a library, and a test's mock of one is taken for its absence.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import time
+import traceback
+import weakref
+import zlib
+from collections import Counter
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .channel import real
+
+_MUCH = 0.1  # Of a GPU's memory.
+_RANK = os.environ.get("SLURM_LAUNCH_RANK")
+# By backend: the function that dumps its flight recorder.
+_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+
+class _Group(NamedTuple):
+    """A process group, as this rank first saw it."""
+
+    name: str  # Ours. torch's own names start again from "0" with each default group.
+    torch_name: str
+    backends: str
+    made_after: float
+
+
+class _Groups:
+    """The process groups that span this world's ranks."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+        self._times_made: Counter[str] = Counter()
+        self._last_look = 0.0
+
+    def live(self) -> dict[Any, _Group]:
+        found = {}
+        if c10d := real.modules.get("torch.distributed.distributed_c10d"):
+            with suppress(Exception):
+                world = c10d._world
+                # Ranks that made default groups of their own would give different groups one name.
+                if world.default_pg is not None and _RANK in (None, str(world.default_pg.rank())):
+                    found = {group: self._known.get(group) or self._learn(world, group) for group in world.pg_names}
+        self._last_look = real.clock(time.CLOCK_REALTIME)
+        return found
+
+    def _learn(self, world: Any, group: Any) -> _Group:
+        torch_name = world.pg_names[group]
+        name = f"{torch_name}-{zlib.crc32(str(sorted(world.pg_group_ranks[group])).encode()):08x}"
+        self._times_made[name] += 1
+        backends = str(world.pg_map[group][0]).replace("undefined", "gloo,nccl")
+        self._known[group] = _Group(f"{name}-{self._times_made[name]}", torch_name, backends, self._last_look)
+        return self._known[group]
+
+
+_groups = _Groups()
+
+
+def operation_counts() -> dict[str, int]:
+    """Each live process group's sequence number, which may count send and recv too. Call it after every test."""
+    counts = {}
+    for group, known in _groups.live().items():
+        with suppress(Exception):  # Only some backends count.
+            counts[known.name] = int(group._get_sequence_number_for_group())
+    return counts
+
+
+def collective_counts() -> dict[str, tuple[int, str]]:
+    """How many collectives this rank has posted in each group, and the name of the last."""
+    groups = _groups.live().values()
+    records = {backend: _flight_record(backend) for backend in _RECORDERS} if groups else {}
+    counts = {}
+    for group in groups:
+        its_records = [
+            record for backend, record in records.items() if backend in group.backends and record is not None
+        ]
+        last = [entry for record in its_records if (entry := _last_collective(group, record))]
+        if last:
+            name = max(last, key=lambda entry: entry["time_created_ns"])["profiling_name"]
+            counts[group.name] = (sum(entry["collective_seq_id"] for entry in last), name.rpartition(":")[2])
+        elif its_records and not any(record and record[0]["record_id"] for record in its_records):
+            counts[group.name] = (0, "")  # Nothing has dropped out of the recorder, so there has been none.
+    return counts
+
+
+def _flight_record(backend: str) -> list[dict[str, Any]] | None:
+    """The latest operations, oldest first. None if this torch does not record them."""
+    import pickle
+
+    if os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")) == "0":
+        return None
+    try:
+        dump = getattr(real.modules["torch._C._distributed_c10d"], _RECORDERS[backend])
+        return list(pickle.loads(dump(True, False, False)).get("entries", ()))
+    except Exception:
+        return None
+
+
+def _last_collective(group: _Group, record: list[dict[str, Any]]) -> dict[str, Any] | None:
+    entries = [entry for entry in record if entry["process_group"][0] == group.torch_name and not entry["is_p2p"]]
+    namesakes = {entry["pg_id"] for entry in entries if entry["time_created_ns"] < group.made_after * 1e9}
+    return entries[-1] if entries and entries[-1]["pg_id"] not in namesakes else None
+
+
+def _started_cuda() -> Any:
+    """torch.cuda, which is ROCm's too, if the tests have started it. By the flag, since tests mock the functions."""
+    cuda = real.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "_initialized", None) is True and cuda._is_in_bad_fork() is False else None
+
+
+def _devices_in_use(cuda: Any) -> list[int]:
+    """Touching any other device would make a context on it, which takes hundreds of megabytes."""
+    native = cuda.torch._C
+    return [device for device in range(native._cuda_getDeviceCount()) if native._cuda_hasPrimaryContext(device)]
+
+
+def cuda_error() -> str:
+    """Waits for all kernels, and so blocks behind a NCCL collective that a peer never joined."""
+    with suppress(Exception):
+        if cuda := _started_cuda():
+            try:
+                for device in _devices_in_use(cuda):
+                    cuda.synchronize(device)
+            except RuntimeError as error:
+                return str(error).strip().partition("\n")[0] or type(error).__name__
+    return ""
+
+
+def release_memory() -> None:
+    """After a failed test: its traceback holds its frames, and they hold its tensors."""
+    with suppress(Exception):
+        if cuda := _started_cuda():
+            _clear_frames(getattr(sys, "last_value", None))
+            for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+                vars(sys).pop(name, None)
+            gc.collect()
+            cuda.empty_cache()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Another plugin may keep the exception."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frame.f_locals  # noqa: B018 - Up to Python 3.12 this is a copy, which only reading it refreshes.
+        error = error.__cause__ or error.__context__
+
+
+class _Memory:
+    """Judges what is left on each GPU."""
+
+    def __init__(self) -> None:
+        self._survived: dict[int, int] = {}  # By device: the bytes that the last collection could not free.
+
+    def kept(self, cuda: Any, device: int) -> int:
+        much = _MUCH * cuda.get_device_properties(device).total_memory
+        if cuda.memory_reserved(device) <= much:
+            return 0
+        if much < cuda.memory_allocated(device) != self._survived.get(device):
+            gc.collect()  # Models are full of cycles.
+            self._survived[device] = cuda.memory_allocated(device)
+        allocated = int(cuda.memory_allocated(device))
+        if cuda.memory_reserved(device) - allocated > much:
+            cuda.empty_cache()  # The processes that the next test starts cannot use this one's cache.
+        return allocated if allocated > much else 0
+
+
+_memory = _Memory()
+
+
+def kept_gpu_bytes() -> int:
+    """What is allocated on the fullest GPU, if that is much. Call it after every test: it empties a large cache."""
+    with suppress(Exception):
+        if cuda := _started_cuda():
+            return max(_memory.kept(cuda, device) for device in _devices_in_use(cuda))
+    return 0

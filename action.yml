@@ -70,13 +70,14 @@ runs:
           xargs true <<<"$text" || { echo "slurm-launch: the input '$1' has a quote that is not closed"; exit 4; }
           while IFS= read -r -d '' word; do words+=("$word"); done < <(xargs -r printf '%s\0' <<<"$text")
         }
-        add_option lease "$LAUNCH_LEASE"
         add_option config "$LAUNCH_CONFIG"
         add_option profile "$LAUNCH_PROFILE"
         add_option ssh "$LAUNCH_SSH"
         add_option splits "$LAUNCH_SPLITS"
         add_option group "$LAUNCH_GROUP"
         add_words options "$LAUNCH_OPTIONS"
+        # A --lease among the options takes the place of the input's default.
+        [[ " ${words[*]} " =~ \ --lease[=\ ] ]] || add_option lease "$LAUNCH_LEASE"
         words+=("--run-dir=$LAUNCH_RUN_DIR" --no-detach --)
         add_words command "$LAUNCH_COMMAND"
         # exec, because the runner signals only this process when the workflow is cancelled.

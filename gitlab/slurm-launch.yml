@@ -16,7 +16,6 @@
         xargs true <<<"$text" || { echo "slurm-launch: $1 has a quote that is not closed"; exit 4; }
         while IFS= read -r -d '' word; do words+=("$word"); done < <(xargs -r printf '%s\0' <<<"$text")
       }
-      add_option lease "${LAUNCH_LEASE-10m}"
       add_option config "${LAUNCH_CONFIG-}"
       add_option profile "${LAUNCH_PROFILE-}"
       add_option ssh "${LAUNCH_SSH-}"
@@ -27,6 +26,8 @@
         *) echo "slurm-launch: LAUNCH_SHARDS is true or false; 'parallel' gives the number of shards"; exit 4 ;;
       esac
       add_words LAUNCH_OPTIONS "${LAUNCH_OPTIONS-}"
+      # A --lease among the options takes the place of the default.
+      [[ " ${words[*]} " =~ \ --lease[=\ ] ]] || add_option lease "${LAUNCH_LEASE-10m}"
       words+=("--run-dir=$run_dir" --no-detach --)
       add_words LAUNCH_COMMAND "${LAUNCH_COMMAND-}"
       code=0

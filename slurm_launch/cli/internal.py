@@ -1,4 +1,4 @@
-"""The programs that slurm-launch starts for itself. Their arguments are no interface."""
+"""The programs that slurm-launch starts for itself. Each imports only its own code, since every rank starts here."""
 
 from collections.abc import Sequence
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from slurm_launch.backends.base import JobPhase
-from slurm_launch.client.follow.inspection import RunState, job_status, look_at
+from slurm_launch.client.follow.inspection import RunState, inspect_run, job_status
 from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import LaunchError
 from slurm_launch.node.directory import ENTRY_PREFIXES, IN_USE, remove_if_unused, remove_tree
@@ -60,7 +60,7 @@ class Cleaner:
     def _remove_run(self, path: Path) -> bool:
         run = RunDir(path)
         # A run that is staged or between attempts may have a client at work on it just now.
-        state = look_at(Ledger(run)).state
+        state = inspect_run(Ledger(run)).state
         abandoned = state in (RunState.STAGED, RunState.INTERRUPTED) and path.stat().st_mtime < time.time() - 3600
         idle = state is RunState.FINISHED or abandoned
         return idle and not run.remote_file.exists() and self._remove(path)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, cast, dataclass_transform
 
 T = TypeVar("T")
 Decoder = Callable[[Any], Any]
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass_transform()
@@ -20,15 +20,15 @@ class Record:
     """
 
     _fields: ClassVar[tuple[str, ...]]
-    _required: ClassVar[frozenset[str]]
 
     def __init_subclass__(cls) -> None:
         cls._fields = tuple(cls.__annotations__)
-        cls._required = frozenset(name for name in cls._fields if not hasattr(cls, name))
         setattr(cls, "__match_args__", cls._fields)  # noqa: B010 - mypy forbids the assignment
 
     def __init__(self, *values: object, **named: object) -> None:
         vars(self).update(zip(self._fields, values, strict=False), **named)
+        if missing := [name for name in self._fields if not hasattr(self, name)]:
+            raise TypeError(f"it lacks {', '.join(missing)}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
@@ -39,15 +39,11 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (str, int, float)):  # A StrEnum too, which is written as its value.
-        return value
-    if isinstance(value, Enum):
+    if isinstance(value, Enum) and not isinstance(value, str):
         return value.name.lower()
-    if not isinstance(value, (tuple, Record)):
-        return value
-    if isinstance(value, Record) or hasattr(value, "_fields"):
+    if hasattr(value, "_fields"):
         return _fields(value)
-    return list(map(_plain, value))
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def encode(record: "NamedTuple | Record", **extra: object) -> bytes:
@@ -75,8 +71,6 @@ def _decoder(kind: Any) -> Decoder:
     if origin is types.UnionType and arguments[1:] == (type(None),):
         present = _decoder(arguments[0])
         return lambda data: None if data is None else present(data)
-    if isinstance(kind, type) and issubclass(kind, Record):
-        return record_decoder(kind)
     if hasattr(kind, "_fields"):
         fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
         return lambda data: kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
@@ -85,19 +79,3 @@ def _decoder(kind: Any) -> Decoder:
     if isinstance(kind, type) and issubclass(kind, (int, float, str)):
         return cast(Decoder, kind)
     return lambda data: data
-
-
-def record_decoder(kind: type[Record]) -> Decoder:
-    """Every rank sends a record for each test, so this sets the fields directly, which is faster than `__init__`."""
-    fields = {name: _decoder(annotation) for name, annotation in kind.__annotations__.items()}
-
-    def decode_record(data: dict[str, Any]) -> Record:
-        if not data.keys() >= kind._required:
-            raise TypeError(f"it lacks {', '.join(kind._required - data.keys())}")
-        record = object.__new__(kind)
-        for name, item in data.items():
-            if name in fields:
-                setattr(record, name, fields[name](item))
-        return record
-
-    return decode_record

@@ -6,11 +6,8 @@ from collections.abc import Iterable, Sequence
 
 def to_spans(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] gives "0-2,5"."""
-    ordered = sorted(numbers)
-    if len(ordered) > 1 and ordered == list(range(ordered[0], ordered[-1] + 1)):  # As for every test that passes.
-        return f"{ordered[0]}-{ordered[-1]}"
     spans: list[list[int]] = []
-    for number in ordered:
+    for number in sorted(numbers):
         if spans and spans[-1][1] == number - 1:
             spans[-1][1] = number
         else:

@@ -19,18 +19,19 @@ class Trait(Flag):
 
     NONE = 0
     COMMON = auto()  # Most people need it, so --help shows it first.
-    SECRET = auto()  # Its values are NAME=VALUE, and only the names may be shown.
-    VARIABLES = auto()  # It sets variables: a config may give it as a table, and the layers add up.
+    VARIABLES = auto()  # NAME=VALUE: only the names may be shown, a config may give a table, and the layers add up.
     NOT_IN_RERUN = auto()  # It belongs to one run, so a rerun does not repeat it.
     LIMIT = auto()  # The run and its report show it where it differs from its default.
     FILE = auto()  # It names files that the nodes read.
+    PATH = auto()  # It names other files, from the run's working directory.
+    SHELL = auto()  # It is a shell's command line.
     SBATCH = auto()  # sbatch gets it as it is.
     SRUN = auto()  # srun gets it as it is, for a step whose ranks Slurm places.
     SHAPE = auto()  # It gives the number of ranks or nodes. No role inherits it.
     WHOLE_RUN = auto()  # No role may set its own, and the node agents get it.
     CONTAINER = auto()  # The step that unpacks a role's container image gets it.
     JUDGED_ONLY = auto()  # Services do not inherit it, and neither do `doctor` and `clean`.
-    NEEDS_PYTEST = auto()  # It means nothing for a command that is judged by exit code.
+    NEEDS_PYTEST = auto()  # It is about tests, so it implies --judge pytest.
     SHARD = auto()  # It decides which tests a shard gets, so a rerun of the whole shard repeats it.
     SETUP = auto()  # It makes the software that the command runs in.
     RUN_ONLY = auto()  # It is part of the user's own work, so the jobs of `doctor`, `clean` and `shard` leave it out.
@@ -139,11 +140,7 @@ def optional(
 
 
 def repeated(parse: Callable[[str], T], metavar: str, help: str, traits: Trait = Trait.NONE) -> Option[tuple[T, ...]]:
-    def parse_all(values: str | list[str]) -> tuple[T, ...]:
-        # A string is from a run directory of a release in which the option could not be repeated.
-        return tuple(map(parse, [values] if isinstance(values, str) else values))
-
-    return Option(parse_all, [], metavar, help, traits)
+    return Option(lambda values: tuple(map(parse, values)), [], metavar, help, traits)
 
 
 def switch(help: str, traits: Trait = Trait.NONE) -> Option[bool]:
@@ -172,20 +169,27 @@ def non_empty(text: str) -> str:
 
 
 def assignment(text: str) -> tuple[str, str]:
-    # No message may repeat `text`: it could be a secret that lost its name.
+    # `text` could be a secret that lost its name, so a message repeats it only if it is spelt as names are.
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or "\0" in value:
         raise ValueError("write NAME=VALUE, where NAME is the name of a variable")
-    if not equals and name not in os.environ:
-        raise ValueError("write NAME=VALUE, or the NAME of a variable that is set here")
-    return name, value if equals else os.environ[name]
+    if equals:
+        return name, value
+    if name in os.environ:
+        return name, os.environ[name]
+    if all(re.fullmatch(r"[A-Z]{0,16}(\d{1,3}[A-Z]?)?|https?|no|proxy", word) for word in name.split("_")):
+        raise ValueError(f"{name} is not set here; set it, or write {name}=VALUE")
+    raise ValueError("write NAME=VALUE, or the NAME of a variable that is set here")
 
 
 class EntryOptions(Options):
     """What every rank does before the command. `run` and `exec` share these."""
 
     install = repeated(
-        non_empty, "CMD", "shell command that installs into $SLURM_LAUNCH_PREFIX, once per node", Trait.SETUP
+        non_empty,
+        "CMD",
+        "shell command that installs into $SLURM_LAUNCH_PREFIX, once per node",
+        Trait.COMMON | Trait.SETUP | Trait.SHELL,
     )
     requirements = optional(
         non_empty,
@@ -206,7 +210,7 @@ class EntryOptions(Options):
         non_empty,
         "CMD",
         "shell command that rank 0 runs after the install: in each step, or with --worlds in the first",
-        Trait.JUDGED_ONLY | Trait.RUN_ONLY,
+        Trait.JUDGED_ONLY | Trait.RUN_ONLY | Trait.SHELL,
     )
     source = optional(
         non_empty, "FILE", "shell lines that every rank runs first, under `set -e`", Trait.FILE | Trait.SETUP
@@ -218,7 +222,7 @@ class EntryOptions(Options):
         assignment,
         "K=V",
         "variable for the command; K alone passes on its present value",
-        Trait.SECRET | Trait.VARIABLES,
+        Trait.VARIABLES,
     )
     barrier_timeout = Option(
         limit, "1h", "TIME", "how long a rank that is ready waits for the others", Trait.LIMIT | Trait.CONTAINER

@@ -38,6 +38,8 @@ class NodeRange(NamedTuple):
 
 def _nodes(text: str) -> NodeRange:
     bounds = [_ranks(bound) for bound in text.split("-", 1)]
+    if bounds[0] > bounds[-1]:
+        raise ValueError(f"{text!r} is not MIN-MAX")
     return NodeRange(bounds[0], bounds[-1])
 
 
@@ -96,7 +98,12 @@ class RoleOptions(EntryOptions):
     gpus_per_node = optional(_gpus, "[TYPE:]N", "GPUs on each node", Trait.COMMON | Trait.SBATCH)
     srun_arg = repeated(_word, "ARG", "one more argument for each srun of ranks", Trait.CONTAINER)
     mpi = Option(_word, "pmix", "TYPE", "srun's MPI plugin: pmix for Open MPI, pmi2 for MPICH, or none")
-    judge = optional(_judge, "HOW", "pytest or exit-code; by default it follows from the command", Trait.JUDGED_ONLY)
+    judge = optional(
+        _judge,
+        "HOW",
+        "pytest or exit-code; by default a command is judged test by test if it turns out to run pytest",
+        Trait.JUDGED_ONLY,
+    )
     workers = optional(
         _command,
         "CMD",
@@ -140,7 +147,10 @@ class RunOptions(RoleOptions):
     nodelist = optional(_word, "NODES", "nodes that the job must have", Trait.SBATCH, "-w")
     exclude = optional(_word, "NODES", "nodes that the job must not have", Trait.SBATCH, "-x")
     node_check = optional(
-        non_empty, "CMD", "shell command that each node runs first; one that fails it counts as dead", Trait.CLUSTER
+        non_empty,
+        "CMD",
+        "shell command that each node runs first; one that fails it counts as dead",
+        Trait.CLUSTER | Trait.SHELL,
     )
     sbatch_arg = repeated(_word, "ARG", "one more argument for sbatch")
     python = optional(
@@ -158,7 +168,7 @@ class RunOptions(RoleOptions):
         non_empty,
         "DIR",
         "a new or empty directory; by default a new one in .slurm-launch/",
-        Trait.NOT_IN_RERUN | Trait.RUN_ONLY,
+        Trait.NOT_IN_RERUN | Trait.RUN_ONLY | Trait.PATH,
     )
     detach = switch("submit, print the run directory and exit", Trait.NOT_IN_RERUN | Trait.RUN_ONLY)
     queue_timeout = optional(limit, "TIME", "give up on a job that is pending for this long", Trait.LIMIT)
@@ -218,9 +228,11 @@ class RunOptions(RoleOptions):
         "run only this test, whatever the list and the shard say",
         Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN,
     )
-    test_list = optional(non_empty, "FILE", "run only the tests that this file lists", Trait.NEEDS_PYTEST)
-    waives = repeated(non_empty, "FILE", "tests to skip, or whose failure is tolerated", Trait.NEEDS_PYTEST)
-    platform = repeated(non_empty, "NAME", "apply the lines that start with full:NAME/")
+    test_list = repeated(non_empty, "FILE", "run only the tests that these files list", Trait.NEEDS_PYTEST | Trait.PATH)
+    waives = repeated(
+        non_empty, "FILE", "tests to skip, or whose failure is tolerated", Trait.NEEDS_PYTEST | Trait.PATH
+    )
+    platform = repeated(non_empty, "NAME", "apply the lines that start with full:NAME/, in any letter case")
     splits = optional(
         int_between(1, 10000), "N", "number of shards", Trait.SHARD | Trait.NEEDS_PYTEST | Trait.NOT_IN_RERUN
     )
@@ -231,10 +243,13 @@ class RunOptions(RoleOptions):
         non_empty,
         "FILE",
         "durations that balance the shards, in pytest-split's format",
-        Trait.SHARD | Trait.NOT_IN_RERUN,
+        Trait.SHARD | Trait.NOT_IN_RERUN | Trait.PATH,
     )
     artifacts = repeated(
-        non_empty, "GLOB", "node-local files to bring into the run directory", Trait.JUDGED_ONLY | Trait.RUN_ONLY
+        non_empty,
+        "GLOB",
+        "node-local files to bring into the run directory",
+        Trait.JUDGED_ONLY | Trait.RUN_ONLY | Trait.PATH,
     )
     supervisor_host = optional(_word, "HOST", "how ranks reach the supervisor; by default its node's name")
     verbose = Option(bool, False, "", "show each Slurm command and its answer", Trait.NOT_IN_RERUN, "-v")
@@ -253,9 +268,10 @@ class RunOptions(RoleOptions):
 class ConfigOptions(Options):
     """Where the other options come from."""
 
-    config = optional(non_empty, "FILE", "TOML file or base64:TEXT; by default ./pyproject.toml")
+    config = optional(
+        non_empty,
+        "FILE",
+        "TOML file or base64:TEXT; by default the nearest pyproject.toml with our table, here or above",
+        Trait.PATH,
+    )
     profile = optional(non_empty, "NAME", "apply [profiles.NAME] of the config")
-
-    @property
-    def given_any(self) -> bool:
-        return bool(self.config or self.profile)

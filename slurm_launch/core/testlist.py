@@ -1,18 +1,16 @@
 """The grammar of test lists and waives."""
 
+import ast
 import fnmatch
 import re
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from enum import StrEnum
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from slurm_launch.core.clock import LONGEST
 from slurm_launch.core.outcome import UsageError
-
-if TYPE_CHECKING:
-    import ast
 
 MAX_LINE = 8192
 _WORDS = r"(?:SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION)"
@@ -25,6 +23,7 @@ _ID = re.compile(
     rf"(?:\[.*?\](?=$|\s*,?\s+(?:{_NEXT}|[^\s\[\]]+\.py\b)))?"
 )
 _DIRECTIVE = re.compile(rf"""({_WORDS})\b\s*|({_OPTIONS})\s*("[^"]*"|'[^']*'|[^\s,]+)""")
+_PLATFORM = r"(?i:full):\s*([^/\s]+)/"
 _NAME = re.compile(r"[\w:+\-.\[\]\\/]+")  # What pytest takes for one word of -k or -m.
 
 
@@ -78,9 +77,7 @@ def targets_of(node_id: str) -> Iterator[str]:
 
 
 @lru_cache(1024)
-def _parse_expression(expression: str) -> "ast.expr":
-    import ast
-
+def _parse_expression(expression: str) -> ast.expr:
     def quoted(word: re.Match[str]) -> str:
         return word[0] if word[0] in ("and", "or", "not") else f"({word[0]!r})"
 
@@ -89,7 +86,6 @@ def _parse_expression(expression: str) -> "ast.expr":
 
 def evaluate(expression: str, holds: Callable[[str], bool]) -> bool:
     """pytest's expressions for -k and -m: words with `and`, `or`, `not` and parentheses."""
-    import ast
 
     def value_of(node: ast.expr) -> bool:
         match node:
@@ -108,19 +104,24 @@ def evaluate(expression: str, holds: Callable[[str], bool]) -> bool:
         raise ValueError(f"{expression!r} is not names with and, or, not") from None
 
 
+def platforms_in(text: str) -> list[str]:
+    """Those that a file names, in a line that is commented out too."""
+    return re.findall(rf"(?m)^[ \t#]*{_PLATFORM}", text)
+
+
 def parse_rules(text: str, file: str, platforms: Collection[str], *, waives: bool) -> tuple[Rule, ...]:
     rules = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
-        scope = re.match(r"full:([^/\s]+)/", line)
+        scope = re.match(_PLATFORM, line)
         try:
             found = _parse_line(line[scope.end() :] if scope else line, f"{file}:{number}")
             if waives and not (found[0].waive or found[0].timeout or found[0].isolate):
                 raise ValueError("a waive needs SKIP, XFAIL or UNSTABLE after the id")
         except ValueError as error:
             raise UsageError(f"{file}:{number}: {error}") from None
-        if not scope or scope[1] in platforms:
+        if not scope or scope[1].casefold() in map(str.casefold, platforms):
             rules += found
     return tuple(rules)
 

@@ -1,16 +1,20 @@
 """All that a history comes to, and the files that a program or the next run takes from it."""
 
 import json
+import re
 from datetime import datetime
 
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.testlist import parse_rules
+from slurm_launch.core.testlist import parse_rules, targets_of
 from slurm_launch.history.nodes import judge_nodes
 from slurm_launch.history.records import History, Run
 from slurm_launch.history.trends import TestRecord, Trend, TrendFinder
 from slurm_launch.report.usage import PHASES
 
 HOUR = 3600
+_HEADING = "# Suggested by `slurm-launch history`."
+_UNSPELLABLE = "# This flaky test has an id that a waive cannot spell: "
+_SUGGESTION = re.compile(r"(.+) UNSTABLE \(failed in \d+ of \d+ runs\)")
 
 
 class Findings:
@@ -102,29 +106,39 @@ def as_json(findings: Findings) -> dict[str, object]:
     }
 
 
-def durations_file(findings: Findings) -> str:
-    """pytest-split's format: seconds by node id."""
+def durations_file(findings: Findings, present: dict[str, float]) -> str:
+    """pytest-split's format: seconds by node id. Of those that the file has now, none is lost."""
     durations: dict[str, float] = {}
     for test in findings.tests:
         if test.node_seconds:
             node_id = findings.history.node_ids.get(test.id, test.id)
             durations[node_id] = round(durations.get(node_id, 0.0) + test.seconds, 3)
-    return json.dumps(durations, indent=2) + "\n"
+    return json.dumps(present | durations, indent=2) + "\n"
 
 
-def waives_file(findings: Findings) -> str:
-    """An UNSTABLE line for each flaky test. A broken test needs a fix, and gets none."""
-    lines = ["# Suggested by `slurm-launch history`."]
-    seen = set()
-    for test in (test for test in findings.tests if test.trend is Trend.FLAKY):
-        node_id = findings.history.node_ids.get(test.id, test.id)
-        line = f"{node_id} UNSTABLE (failed in {test.failed_runs} of {test.runs} runs)"
-        if not _names_only(line, node_id):
-            lines.append(f"# This flaky test has an id that a waive cannot spell: {json.dumps(node_id)}")
-        elif node_id not in seen:
-            lines.append(line)
-        seen.add(node_id)
-    return "\n".join(lines) + "\n"
+def waives_file(findings: Findings, present: str, path: str) -> str:
+    """An UNSTABLE line for each flaky test that the user has not waived. A broken test needs a fix, and gets none.
+
+    `present` is the file's text. Of that, only our own lines for the tests of this history are replaced.
+    """
+    node_ids = {test.id: findings.history.node_ids.get(test.id, test.id) for test in findings.tests}
+    known = set(node_ids.values())
+
+    def is_kept(line: str) -> bool:
+        suggestion = _SUGGESTION.fullmatch(line.strip())
+        return not ((suggestion and suggestion[1] in known) or line.startswith((_HEADING, _UNSPELLABLE)))
+
+    parse_rules(present, path, (), waives=True)  # The path may be a slip, and name a file of another kind.
+    kept = list(filter(is_kept, present.removesuffix("\n").split("\n"))) if present else []
+    rules = parse_rules("\n".join(kept), path, (), waives=True)
+    waived = {rule.target for rule in rules if rule.waive and not (rule.marks or rule.keywords)}
+    lines = {}
+    for test in findings.tests:
+        node_id = node_ids[test.id]
+        if test.trend is Trend.FLAKY and node_id not in lines and waived.isdisjoint(targets_of(node_id)):
+            line = f"{node_id} UNSTABLE (failed in {test.failed_runs} of {test.runs} runs)"
+            lines[node_id] = line if _names_only(line, node_id) else _UNSPELLABLE + json.dumps(node_id)
+    return "\n".join([*kept, _HEADING, *lines.values()]) + "\n"
 
 
 def _names_only(line: str, node_id: str) -> bool:

@@ -6,11 +6,10 @@ Each try is expected to fail as often as its own test does, so a node is not bla
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from slurm_launch.history.chance import binomial_tail, fisher_tail
-from slurm_launch.history.records import FAILED, NEITHER, History, Series
+from slurm_launch.history.records import FAILED, NEITHER, PASSED, History, Series
 
 _CHANCE = 0.01  # Of accusing one sound node,
 _CHANCE_FOR_ALL = 0.05  # and of accusing any in the cluster.
@@ -38,7 +37,7 @@ class NodeRecord(NamedTuple):
 class _Trials(NamedTuple):
     """The placements of one test's tries that could have been new failures, and of those that were."""
 
-    exposed: Sequence[int]
+    exposed: list[int]
     failed: list[int]
 
 
@@ -80,11 +79,10 @@ class _Evidence:
     def _add(self, test: _Trials) -> None:
         for position in test.failed:
             self._seen[position] += 1
-        if failures := sum(map(self._counted.__getitem__, test.failed)):
-            rate = failures / sum(map(self._counted.__getitem__, test.exposed))
-            expected = self._expected
+        if failures := sum(self._counted[position] for position in test.failed):
+            rate = failures / sum(self._counted[position] for position in test.exposed)
             for position in test.exposed:
-                expected[position] += rate
+                self._expected[position] += rate
 
     def worst_node(self, log_chance: float) -> str | None:
         """It must have too many failures, and in too many runs: one bad night is no evidence."""
@@ -121,21 +119,15 @@ class _Evidence:
 
 
 def _trials_of(series: Series) -> _Trials:
-    marks, placements = series.marks, series.placements
-    if NEITHER in marks:
-        placements = placements[:0]
-        placements.extend(place for place, mark in zip(series.placements, marks, strict=True) if mark != NEITHER)
-        marks = marks.replace(bytes([NEITHER]), b"")
-    exposed, failed = placements[:0], []
-    start = 0  # Of the present stretch of tries, each of which follows a pass.
-    while (position := marks.find(FAILED, start)) >= 0:
-        exposed += placements[start : position + 1]
-        failed.append(placements[position])
-        start = position + 1
-        while start < len(marks) and marks[start] == FAILED:
-            start += 1
-        start += 1
-    return _Trials(exposed + placements[start:], failed)
+    trials, previous = _Trials([], []), PASSED
+    for mark, placement in zip(series.marks, series.placements, strict=True):
+        if mark != NEITHER:
+            if previous == PASSED:
+                trials.exposed.append(placement)
+                if mark == FAILED:
+                    trials.failed.append(placement)
+            previous = mark
+    return trials
 
 
 def judge_nodes(history: History) -> list[NodeRecord]:
@@ -154,7 +146,7 @@ def judge_nodes(history: History) -> list[NodeRecord]:
         suspects |= dict.fromkeys(group, group)
         evidence = _Evidence(history, trials, set(suspects))
 
-    often_lost = _often_lost(history, runs, log_chance)
+    often_lost = _often_lost(lost, runs, log_chance)
     records = []
     for name in names:
         tally = (evidence.all_by_node if name in suspects else evidence.counted_by_node).get(name, _Tally())
@@ -166,8 +158,7 @@ def judge_nodes(history: History) -> list[NodeRecord]:
     return sorted(records, key=lambda record: not record.suspect)
 
 
-def _often_lost(history: History, runs: Counter[str], log_chance: float) -> set[str]:
-    lost = Counter(node for run in history.runs for node in run.lost)
+def _often_lost(lost: Counter[str], runs: Counter[str], log_chance: float) -> set[str]:
     all_lost, all_runs = lost.total(), runs.total()
     return {
         node

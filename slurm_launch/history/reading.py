@@ -2,21 +2,21 @@
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from slurm_launch.core.codec import decode
 from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import LaunchError, UsageError
-from slurm_launch.history.columns import Columns, TriesParser, columns_of
 from slurm_launch.history.records import History, Run
-from slurm_launch.report.tries import rows_of
+from slurm_launch.report.tries import Row, rows_of
 from slurm_launch.report.usage import Usage, usage_of
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
+from slurm_launch.rundir.upgrade import tries_are_outdated, upgrade_info, upgrade_tries
 
 MAX_TRIES_FILE = 256 << 20
 Warn = Callable[[str], None]
@@ -31,7 +31,7 @@ def read_history(directories: Sequence[str], since: float, warn: Warn) -> Histor
             raise UsageError(f"{directory} is not a directory; if it is an archive of runs, unpack it first")
         if not os.path.isdir(directory):
             raise UsageError(f"{directory}: no such directory")
-    history, parser = History(), TriesParser()
+    history = History()
     seen: set[str] = set()
     copies = 0
     for run, info in sorted(_find_runs(directories, warn), key=lambda found: (found[1].started, found[1].id)):
@@ -39,7 +39,7 @@ def read_history(directories: Sequence[str], since: float, warn: Warn) -> Histor
             copies += 1
         elif info.started >= since:
             try:
-                history.add(*_read(run, info, parser, warn))
+                history.add(*_read(run, info, warn))
                 seen.add(info.id)
             except (LaunchError, OSError, *_DAMAGE) as error:
                 warn(_skipped(run, error))
@@ -73,31 +73,26 @@ def _find_runs(directories: Sequence[str], warn: Warn) -> Iterator[tuple[RunDir,
             elif "run.json" in files or "attempts" in children:
                 run = RunDir(directory)
                 try:
-                    info = run.info()
-                    yield run, info._replace(started=info.started or _time_in_id(info.id))
+                    yield run, upgrade_info(run.info())
                     children.clear()
                 except (LaunchError, OSError, *_DAMAGE) as error:
                     warn(_skipped(run, error))
             visited.add(real)
 
 
-def _time_in_id(run_id: str) -> float:
-    """All that an old run says of when it started, in its client's time zone."""
-    return time.mktime(time.strptime(run_id[:15], "%Y%m%d-%H%M%S"))
-
-
-def _read(run: RunDir, info: RunInfo, parser: TriesParser, warn: Warn) -> tuple[Run, Columns]:
+def _read(run: RunDir, info: RunInfo, warn: Warn) -> tuple[Run, Sequence[Row]]:
     if run.remote_file.exists():
         raise UsageError("it is not finished")
     if run.result.exists() and run.tries.exists():
-        return _from_results(run, info, parser, warn)
+        result = json.loads(run.result.read_bytes())
+        if not (tries_are_outdated(info, result["outcome"]) and run.attempts()):
+            return _from_results(run, info, result, warn)
     return _from_journals(run, info)
 
 
-def _from_results(run: RunDir, info: RunInfo, parser: TriesParser, warn: Warn) -> tuple[Run, Columns]:
-    result = json.loads(run.result.read_bytes())
-    columns = _read_tries(run.tries, parser)
-    if not columns.results and result["counts"]["passed"] + result["counts"]["failed"]:
+def _from_results(run: RunDir, info: RunInfo, result: dict[str, Any], warn: Warn) -> tuple[Run, Sequence[Row]]:
+    rows = upgrade_tries(_read_tries(run.tries), info, result["outcome"])
+    if not rows and result["counts"]["passed"] + result["counts"]["failed"]:
         raise ValueError(f"{run.tries.name} is empty")
     usage = Usage({}, {})
     if run.usage.exists():
@@ -107,27 +102,27 @@ def _from_results(run: RunDir, info: RunInfo, parser: TriesParser, warn: Warn) -
     attempts = result["attempts"]
     nodes = frozenset(str(node) for attempt in attempts for node in attempt["nodes"])
     lost = frozenset(str(node) for attempt in attempts for node in attempt["dead_nodes"])
-    return Run(info.id, str(run.path), info.started, info.commit, str(result["outcome"]), nodes, lost, usage), columns
+    return Run(info.id, str(run.path), info.started, info.commit, str(result["outcome"]), nodes, lost, usage), rows
 
 
-def _read_tries(path: Path, parser: TriesParser) -> Columns:
+def _read_tries(path: Path) -> list[Row]:
     if path.stat().st_size > MAX_TRIES_FILE:
         raise UsageError(f"{path.name} is larger than the limit of {MAX_TRIES_FILE >> 20} MB")
     try:
-        return parser.parse(path.read_text(encoding="utf-8-sig"))
+        return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except (json.JSONDecodeError, UnicodeDecodeError):
         raise ValueError(f"{path.name} is not JSON lines") from None
 
 
-def _from_journals(run: RunDir, info: RunInfo) -> tuple[Run, Columns]:
-    """For a run from before tests.jsonl. This is ten times slower."""
+def _from_journals(run: RunDir, info: RunInfo) -> tuple[Run, Sequence[Row]]:
+    """For a run whose results are missing, or cannot be used. This is much slower."""
     ledger = Ledger(run, info)
     ledger.read()
     last = ledger.last
     if not (last and last.conclusion) or (ledger.retry_is_due and not run.result.exists()):
         raise UsageError("it is not finished")
-    nodes = frozenset(node for start in ledger.attempts.values() for node in start.nodes)
+    nodes = frozenset(node for attempt in ledger.attempts.values() for node in attempt.nodes)
     outcome = decide(ledger).outcome.label
     lost = frozenset(ledger.dead_nodes)
     found = Run(info.id, str(run.path), info.started, info.commit, outcome, nodes, lost, usage_of([ledger]))
-    return found, columns_of(list(rows_of(ledger)))
+    return found, list(rows_of(ledger))

@@ -1,11 +1,12 @@
 """The tries of many runs, kept by test in arrays: five million of them take 50 MB."""
 
+import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slurm_launch.history.columns import Columns, Setting
+from slurm_launch.report.tries import Row
 from slurm_launch.report.usage import Usage
 
 # A try's mark. One that was skipped, interrupted or expected to fail says nothing of its test's health.
@@ -32,6 +33,7 @@ class TryPlace(NamedTuple):
     run: int  # Its position in the history.
     nodes: tuple[str, ...]
     ranks: int
+    slots: int  # Of all its ranks.
     gpus: int
 
 
@@ -45,10 +47,7 @@ class Series:
 
     def failures(self) -> Iterator[int]:
         """The positions of the tries that failed."""
-        position = self.marks.find(FAILED)
-        while position >= 0:
-            yield position
-            position = self.marks.find(FAILED, position + 1)
+        return (position for position, mark in enumerate(self.marks) if mark == FAILED)
 
 
 class History:
@@ -60,21 +59,30 @@ class History:
         self.tests: dict[str, Series] = defaultdict(Series)
         self.node_ids: dict[str, str] = {}  # pytest's, for the tests whose id has a suffix of ours.
 
-    def add(self, run: Run, columns: Columns) -> None:
-        settings, first = columns.settings, len(self.placements)
-        self.placements += [TryPlace(len(self.runs), each.nodes, each.ranks, each.gpus) for each in settings]
+    def add(self, run: Run, rows: Sequence[Row]) -> None:
+        """Rows of the wrong shape raise ValueError, TypeError or KeyError, before anything is added."""
+        tries = [_read_try(row, len(self.runs)) for row in rows]
         self.runs.append(run)
-        tests = self.tests
-        for (test, status), seconds, setting in zip(columns.results, columns.seconds, columns.setting_of, strict=True):
-            series = tests[test]
-            series.marks.append(_MARKS.get(status) or _unusual_mark(status, settings[setting]))
+        positions: dict[TryPlace, int] = {}
+        for test, node_id, mark, seconds, place in tries:
+            series = self.tests[test]
+            series.marks.append(mark)
             series.seconds.append(seconds)
-            series.placements.append(first + setting)
-        if any(setting.node_id for setting in settings):
-            for (test, _), setting in zip(columns.results, columns.setting_of, strict=True):
-                self.node_ids[test] = settings[setting].node_id or test
+            series.placements.append(positions.setdefault(place, len(self.placements) + len(positions)))
+            if node_id:
+                self.node_ids[test] = node_id
+        self.placements += positions
 
 
-def _unusual_mark(status: str, setting: Setting) -> int:
+def _read_try(row: Row, run: int) -> tuple[str, str, int, float, TryPlace]:
+    seconds, ranks = float(row["seconds"]), int(row["ranks"])
+    if not 0 <= seconds < math.inf:
+        raise ValueError("a duration is not a number of seconds")
+    if not isinstance(row["id"], str):
+        raise TypeError("an id is not a string")
+    mark = _MARKS.get(row["status"], NEITHER)
     # A test that is waived as UNSTABLE still fails, and must stay among the suggested waives while it does.
-    return FAILED if status == "xfailed" and setting.waive == "UNSTABLE" else NEITHER
+    if row["status"] == "xfailed" and row.get("waive") == "UNSTABLE":
+        mark = FAILED
+    place = TryPlace(run, tuple(map(str, row["nodes"])), ranks, ranks * int(row["slots"]), int(row["gpus"]))
+    return row["id"], str(row.get("node_id", "")), mark, seconds, place

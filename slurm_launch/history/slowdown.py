@@ -1,9 +1,8 @@
 """Has a test become slower than it was? A search for one step up in the logarithm of its durations."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from operator import mul
 from statistics import median
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ class _Steps:
         logs = [math.log(duration + _SHORTEST) for duration in seconds]
         self._count = len(logs)
         self._sums = [0.0, *accumulate(logs)]
-        self._squares = sum(map(mul, logs, logs))
+        self._squares = sum(log * log for log in logs)
 
     def score(self, position: int) -> float:
         early, late = position, self._count - position
@@ -37,14 +36,6 @@ class _Steps:
         after = (self._sums[-1] - self._sums[position]) / late
         variance = (self._squares - early * before**2 - late * after**2) / (self._count - 2)
         return (after - before) / math.sqrt(max(variance, _LEAST_NOISE**2) * (1 / early + 1 / late))
-
-
-def _some_positions(count: int) -> Iterable[int]:
-    """All near either end, and fewer in the middle, where being a little off costs little."""
-    distance = _LEAST_TRIES
-    while distance <= count // 2:
-        yield from (distance, count - distance)
-        distance += 1 + distance // 4
 
 
 def find_slowdown(seconds: Sequence[float]) -> Slowdown | None:
@@ -55,10 +46,10 @@ def find_slowdown(seconds: Sequence[float]) -> Slowdown | None:
     if now < _LEAST_SECONDS:
         return None
     steps = _Steps(seconds)
-    # High enough for the best of many positions, and higher with few tries, whose spread is only a guess.
-    if max(map(steps.score, _some_positions(count))) < 4 + 20 / (count - 2):
-        return None
     position = max(range(_LEAST_TRIES, count - _LEAST_TRIES + 1), key=steps.score)
+    # High enough for the best of many positions, and higher with few tries, whose spread is only a guess.
+    if steps.score(position) < 4 + 20 / (count - 2):
+        return None
     before, after = median(seconds[:position]), median(seconds[position:])
     if after < max(_LEAST_RATIO * before, before + _LEAST_SECONDS) or now < math.sqrt(before * after):
         return None

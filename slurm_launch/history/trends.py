@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from enum import Enum
 from functools import cached_property
-from itertools import compress
-from operator import mul
 from statistics import median
 from typing import NamedTuple
 
@@ -18,8 +16,6 @@ _BY_CHANCE = 0.01  # A flaky test is broken once its latest failures are less li
 _CURED = 0.001  # and stable once its latest passes are less likely than this.
 _LEAST_OUTBURST = 10
 _RECENT_TRIES = 5
-_SAYS_SOMETHING = bytes(mark != NEITHER for mark in range(256))
-_HAS_PASSED = bytes(mark == PASSED for mark in range(256))
 
 
 class Trend(Enum):
@@ -37,9 +33,6 @@ class RunResults(NamedTuple):
     runs: list[int]
     # P passed, F failed, R passed on a rerun, N failed only on suspect nodes.
     letters: str
-
-    def only(self, kept: Sequence[bool]) -> "RunResults":
-        return RunResults(list(compress(self.runs, kept)), "".join(compress(self.letters, kept)))
 
 
 class TestRecord(NamedTuple):
@@ -83,10 +76,8 @@ class TrendFinder:
         self._history = history
         placements = history.placements
         self._run_of = [placement.run for placement in placements]
-        self._ranks = [placement.ranks for placement in placements]
-        self._gpus = [placement.gpus for placement in placements]
         self._node_shares = [
-            history.runs[placement.run].usage.node_share(placement.ranks, len(placement.nodes))
+            history.runs[placement.run].usage.node_share(placement.slots, len(placement.nodes))
             for placement in placements
         ]
         suspects = frozenset(suspect_nodes)
@@ -109,9 +100,8 @@ class TrendFinder:
         return {run for run, count in began.items() if count >= _LEAST_OUTBURST + 3 * usual}
 
     def results(self, series: Series) -> RunResults:
-        says_something = series.marks.translate(_SAYS_SOMETHING)
-        runs = map(self._run_of.__getitem__, compress(series.placements, says_something))
-        last_marks = dict(zip(runs, compress(series.marks, says_something), strict=True))
+        tries = zip(series.placements, series.marks, strict=True)
+        last_marks = {self._run_of[placement]: mark for placement, mark in tries if mark != NEITHER}
         letters = dict.fromkeys(last_marks, "P")
         for position in series.failures():
             placement = series.placements[position]
@@ -136,6 +126,7 @@ class TrendFinder:
         last_good = None
         if since is not None:
             last_good = max((run for run in results.runs if run < since), default=None)
+        tries = list(zip(series.seconds, series.placements, strict=True))
         return TestRecord(
             test,
             trend,
@@ -146,8 +137,8 @@ class TrendFinder:
             last_good=last_good,
             seconds=median((seconds or series.seconds)[-_RECENT_TRIES:]),
             seconds_before=before,
-            node_seconds=sum(map(mul, series.seconds, map(self._node_shares.__getitem__, series.placements))),
-            gpu_seconds=sum(map(mul, series.seconds, map(self._gpus.__getitem__, series.placements))),
+            node_seconds=sum(duration * self._node_shares[place] for duration, place in tries),
+            gpu_seconds=sum(duration * self._history.placements[place].gpus for duration, place in tries),
         )
 
     def _collected_since(self, test: str) -> bool:
@@ -170,13 +161,10 @@ class TrendFinder:
 
     def _comparable_passes(self, series: Series) -> tuple[list[float], list[int]]:
         """The seconds and placements of the tries that passed, on as many ranks as the latest of them."""
-        passed = series.marks.translate(_HAS_PASSED)
-        seconds, placements = list(compress(series.seconds, passed)), list(compress(series.placements, passed))
-        ranks = list(map(self._ranks.__getitem__, placements))
-        if len(set(ranks)) <= 1:
-            return seconds, placements
-        same_size = [size == ranks[-1] for size in ranks]
-        return list(compress(seconds, same_size)), list(compress(placements, same_size))
+        passes = [at for at, mark in enumerate(series.marks) if mark == PASSED]
+        ranks = [self._history.placements[series.placements[at]].ranks for at in passes]
+        passes = [at for at, size in zip(passes, ranks, strict=True) if size == ranks[-1]]
+        return [series.seconds[at] for at in passes], [series.placements[at] for at in passes]
 
     def _health(self, results: RunResults) -> tuple[Trend, int | None]:
         """Stable, flaky, or broken and since which run."""
@@ -195,4 +183,5 @@ class TrendFinder:
     def _own_results(self, results: RunResults) -> RunResults:
         """Without those that a node or an outburst explains."""
         pairs = zip(results.runs, results.letters, strict=True)
-        return results.only([letter != "N" and run not in self.outbursts for run, letter in pairs])
+        own = {run: letter for run, letter in pairs if letter != "N" and run not in self.outbursts}
+        return RunResults(list(own), "".join(own.values()))

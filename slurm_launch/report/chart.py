@@ -16,9 +16,9 @@ Interval = tuple[float, float]
 class Axis:
     """Turns an attempt's seconds into pixels."""
 
-    def __init__(self, start: AttemptState) -> None:
-        self.seconds = max(start.seconds, 0.001)
-        self.queued = start.queued or 0.0
+    def __init__(self, attempt: AttemptState) -> None:
+        self.seconds = max(attempt.seconds, 0.001)
+        self.queued = attempt.queued or 0.0
         # Hours in the queue would squeeze all else out of sight, so its width has a limit.
         self.queue_width = min(_QUEUE_WIDTH, (RIGHT - LEFT) * self.queued / (self.queued + self.seconds))
         self.origin = LEFT + self.queue_width

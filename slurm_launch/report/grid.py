@@ -64,7 +64,8 @@ def _row(result: Result, anchor: str, log_link: LogLink) -> Markup:
     ink = "#1f2328" if judged.status is Status.NOT_RUN else "#fff"
     name = [tag("a", judged.test, href=f"#{anchor}") if anchor else judged.test]
     notes = [note_on(result)]
-    notes += [f"it ran again: {other.reason}" for _, other in result.other_tries if other.blame is not Blame.TEST]
+    reasons = dict.fromkeys(other.reason for _, other in result.other_tries if other.blame is not Blame.TEST)
+    notes += [f"it ran again: {reason}" for reason in reasons]
     name += [tag("div", tag("small", note)) for note in notes if note]
     return tag(
         "tr",

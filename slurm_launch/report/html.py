@@ -4,7 +4,6 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,7 +19,6 @@ from slurm_launch.report.timeline import timeline_html
 from slurm_launch.report.utilisation import utilisation_text, worlds_of
 from slurm_launch.results.verdict import Result, Verdict, conclusion_of
 from slurm_launch.rundir.events import Blame, Finding
-from slurm_launch.rundir.paths import RunDir
 
 # These bound the page's size, whatever the suite's.
 MAX_DETAILED = 200
@@ -47,12 +45,8 @@ details { margin: 6px 0 } summary { cursor: pointer; overflow-wrap: anywhere } d
 def report_html(verdict: Verdict, directory: Path) -> str:
     """`directory` is where the page goes. Links to logs are relative to it."""
 
-    @cache
-    def link_to(run: RunDir, step: str, rank: int) -> str:
-        return quote(os.fsencode(os.path.relpath(run.rank_log(step, rank), directory)))
-
     def log_link(result: Result, rank: int) -> str:
-        return link_to(result.ledger.run, result.judged.step, rank)
+        return quote(os.fsencode(os.path.relpath(result.ledger.run.rank_log(result.judged.step, rank), directory)))
 
     notable = sorted((result for result in verdict.results if not is_plain(result)), key=_urgency)
     with_evidence = [result for result in notable if _has_evidence(result)]
@@ -130,11 +124,13 @@ def _detail(result: Result, anchor: str, opened: bool, log_link: LogLink) -> Mar
     parts = []
     for number, retried in result.other_tries:
         title = f"Try {number}: {retried.judged.status.value}"
-        if retried.blame is not Blame.TEST:
+        if retried.blame is Blame.UNDECIDED:
+            title += f", in an experiment: {retried.reason}"
+        elif retried.blame is not Blame.TEST:
             title = f"Try {number} does not count: {retried.reason}"
         parts += [tag("h3", title), *_try(result._replace(judged=retried.judged), log_link)]
     if parts:
-        parts.append(tag("h3", f"Last try: {result.judged.status.value.replace('_', ' ')}"))
+        parts.append(tag("h3", f"The verdict: {result.judged.status.value.replace('_', ' ')}"))
     parts += [*_try(result, log_link), tag("h4", "rerun"), tag("pre", result.rerun)]
     # The anchor is inside, because a browser opens the <details> around a link's target.
     inside = tag("div", *parts, id=anchor)
@@ -149,15 +145,15 @@ def _attempts(verdict: Verdict, anchors: dict[str, str]) -> Iterator[Markup]:
         shard = ""
         if len(verdict.ledgers) > 1 and ledger.info.group:
             shard = f"shard {ledger.info.group}, "
-        for _, start in sorted(ledger.attempts.items()):
-            reason = conclusion_of(start, start is ledger.last).reason
-            yield tag("h3", f"{shard}attempt {start.attempt}, job {start.job_id or 'none'}: {reason}")
-            worlds = worlds_of(start, ledger.info.judged_role)
+        for _, attempt in sorted(ledger.attempts.items()):
+            reason = conclusion_of(attempt, attempt is ledger.last).reason
+            yield tag("h3", f"{shard}attempt {attempt.attempt}, job {attempt.job_id or 'none'}: {reason}")
+            worlds = worlds_of(attempt, ledger.info.judged_role)
             if any(world.busy for world in worlds):
-                yield slots_html(start, worlds, ledger, anchors)
-            yield timeline_html(start, worlds, ledger.info)
-            if start.slots and not ledger.info.side_by_side:
-                yield tag("p", tag("small", layout_text(start.slots)))
+                yield slots_html(attempt, worlds, ledger, anchors)
+            yield timeline_html(attempt, worlds, ledger.info)
+            if attempt.slots and not ledger.info.side_by_side:
+                yield tag("p", tag("small", layout_text(attempt.slots)))
 
 
 def _by_file(verdict: Verdict, log_link: LogLink) -> Iterator[Markup]:

@@ -1,7 +1,6 @@
 """Build HTML in which a plain string is always text."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from html import escape
 
 from slurm_launch.report.text import printable
@@ -11,7 +10,6 @@ class Markup(str):
     """Already HTML."""
 
 
-@lru_cache(256, typed=True)  # A page has the same few colours and sizes thousands of times.
 def _attribute(keyword: str, value: object) -> str:
     name = keyword.rstrip("_").replace("_", "-")
     return f' {name}="{escape(printable(str(value)))}"'
@@ -19,14 +17,11 @@ def _attribute(keyword: str, value: object) -> str:
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     """A keyword such as `class_` or `font_size` gives the attribute `class` or `font-size`."""
-    parts = ["<", name]
-    for keyword, value in attributes.items():
-        parts.append(_attribute(keyword, value))
-    parts.append(">")
-    for child in children:
-        parts.append(child if isinstance(child, Markup) else escape(printable(child), quote=False))
-    parts.append(f"</{name}>")
-    return Markup("".join(parts))
+    opening = name + "".join(_attribute(keyword, value) for keyword, value in attributes.items())
+    inside = "".join(
+        child if isinstance(child, Markup) else escape(printable(child), quote=False) for child in children
+    )
+    return Markup(f"<{opening}>{inside}</{name}>")
 
 
 def page(title: str, style: str, body: Iterable[str]) -> str:

@@ -103,9 +103,9 @@ def _shades(axis: Axis, rows: _Rows, worlds: list[WorldSpan]) -> Iterator[Markup
         yield bars(found, COLOURS["passed"], tip, fill_opacity=share, shape_rendering="crispEdges")
 
 
-def slots_html(start: AttemptState, worlds: list[WorldSpan], ledger: Ledger, anchors: dict[str, str]) -> Markup:
+def slots_html(attempt: AttemptState, worlds: list[WorldSpan], ledger: Ledger, anchors: dict[str, str]) -> Markup:
     """`anchors` has the places of the tests whose evidence is on the page."""
-    axis, rows = Axis(start), _Rows(start.slots)
+    axis, rows = Axis(attempt), _Rows(attempt.slots)
     height = rows.height * len(rows.slots)
     blocks = {world: rows.blocks(world) for world in worlds}
     every_test = rows.per_row == 1 and sum(len(blocks[world]) * (1 + len(world.busy)) for world in worlds) <= MAX_BARS

@@ -41,7 +41,7 @@ Lane = tuple[str, str]  # A node and a role.
 Activities = dict[Activity, list[Interval]]
 
 
-def lanes_of(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> dict[Lane, Activities]:
+def lanes_of(attempt: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> dict[Lane, Activities]:
     """Each activity's intervals are in order, and do not overlap."""
     lanes: dict[Lane, Activities] = {}
     roles: dict[str, str] = {}
@@ -50,7 +50,7 @@ def lanes_of(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> dic
     def note(step: str, node: str, activity: Activity, since: float, until: float) -> None:
         lanes.setdefault((node, roles[step]), {}).setdefault(activity, []).append((since, until))
 
-    for entry in start.timeline:
+    for entry in attempt.timeline:
         match entry.event:
             case StepBegan(step, role, hosts):
                 roles[step] = role
@@ -62,10 +62,10 @@ def lanes_of(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> dic
                 elif phase is StepPhase.RELEASED:
                     doing[step, node] = (_after_release(roles[step], info), entry.at)
     for (step, node), (activity, since) in doing.items():
-        note(step, node, activity, since, start.seconds)
+        note(step, node, activity, since, attempt.seconds)
     for world in worlds:
         # Gaps too short to see are closed first, or the cost would be tests times nodes.
-        for since, until in joined(((busy.start, busy.end) for busy in world.busy), start.seconds / 2000):
+        for since, until in joined(((busy.start, busy.end) for busy in world.busy), attempt.seconds / 2000):
             for node in set(world.step.hosts):
                 note(world.step.step, node, Activity.TESTS, since, until)
     return {lane: {name: joined(times) for name, times in found.items()} for lane, found in lanes.items()}
@@ -81,22 +81,22 @@ def _seconds(intervals: list[Interval]) -> float:
     return sum(end - start for start, end in intervals)
 
 
-def idle_seconds(start: AttemptState, lanes: dict[Lane, Activities]) -> float:
+def idle_seconds(attempt: AttemptState, lanes: dict[Lane, Activities]) -> float:
     """Node-seconds with no install, test or service."""
     work: dict[str, list[Interval]] = {}
     for (node, _), activities in lanes.items():
         for activity in _WORK:
             work.setdefault(node, []).extend(activities.get(activity, ()))
     busy = sum(_seconds(joined(intervals)) for intervals in work.values())
-    return max(0.0, start.seconds * len(start.nodes) - busy)
+    return max(0.0, attempt.seconds * len(attempt.nodes) - busy)
 
 
-def timeline_html(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> Markup:
-    lanes = lanes_of(start, worlds, info)
+def timeline_html(attempt: AttemptState, worlds: list[WorldSpan], info: RunInfo) -> Markup:
+    lanes = lanes_of(attempt, worlds, info)
     if not lanes:
         return tag("p", "No rank started.")
-    total = start.seconds * len(start.nodes)
-    words = f"Each row is a node. Idle: {idle_seconds(start, lanes) / 60:.2f} of {total / 60:.2f} node-minutes."
+    total = attempt.seconds * len(attempt.nodes)
+    words = f"Each row is a node. Idle: {idle_seconds(attempt, lanes) / 60:.2f} of {total / 60:.2f} node-minutes."
     installs: dict[str, float] = {}
     for (node, _), activities in lanes.items():
         longest = max((until - since for since, until in activities.get(Activity.INSTALL, ())), default=0.0)
@@ -108,11 +108,11 @@ def timeline_html(start: AttemptState, worlds: list[WorldSpan], info: RunInfo) -
     shown = sorted(lanes, key=lambda lane: -installs[lane[0]])[:MAX_LANES]
     if len(shown) < len(lanes):
         words += f" These are the {len(shown)} of {len(lanes)} rows with the slowest installs."
-    order = {node: position for position, node in enumerate(start.nodes)}
+    order = {node: position for position, node in enumerate(attempt.nodes)}
     shown.sort(key=lambda lane: order.get(lane[0], 0))
     present = {Activity.QUEUE, Activity.IDLE, *(activity for lane in shown for activity in lanes[lane])}
     key = legend({name: colour for name, colour in COLOURS.items() if name in present})
-    return tag("div", tag("p", words), _chart(Axis(start), {lane: lanes[lane] for lane in shown}), key)
+    return tag("div", tag("p", words), _chart(Axis(attempt), {lane: lanes[lane] for lane in shown}), key)
 
 
 def _chart(axis: Axis, lanes: dict[Lane, Activities]) -> Markup:

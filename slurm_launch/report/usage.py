@@ -21,52 +21,52 @@ class Usage(NamedTuple):
     gpu_seconds: Mapping[str, float]
     slots_per_node: float = 0.0  # 0 if no rank ever started.
 
-    def node_share(self, ranks: int, nodes: int) -> float:
-        """How many whole nodes a world is worth that has these ranks on this many nodes."""
-        return min(nodes, ranks / self.slots_per_node) if self.slots_per_node > 0 else nodes
+    def node_share(self, slots: int, nodes: int) -> float:
+        """How many whole nodes a world is worth that holds these slots on this many nodes."""
+        return min(nodes, slots / self.slots_per_node) if self.slots_per_node > 0 else nodes
 
 
 def _length(intervals: list[Interval]) -> float:
     return sum(end - start for start, end in joined(intervals))
 
 
-def _seconds_by_node(start: AttemptState, info: RunInfo) -> Iterator[tuple[str, dict[str, float]]]:
-    worlds = worlds_of(start, info.judged_role)
-    slots = Counter(start.slots) if info.judges_pytest else Counter()
+def _seconds_by_node(attempt: AttemptState, info: RunInfo) -> Iterator[tuple[str, dict[str, float]]]:
+    worlds = worlds_of(attempt, info.judged_role)
+    slots = Counter(attempt.slots) if info.judges_pytest else Counter()
     in_tests = dict.fromkeys(slots, 0.0)
     for world in worlds:
         busy = world.busy_seconds
-        for node, ranks in Counter(world.step.hosts).items():
+        for node, held in Counter(attempt.slots[slot] for slot in world.slots).items():
             if node in slots:
-                in_tests[node] += busy * min(1.0, ranks / slots[node])
+                in_tests[node] += busy * held / slots[node]
     installing: dict[str, list[Interval]] = {}
     working: dict[str, list[Interval]] = {}
-    for (node, _), activities in lanes_of(start, worlds, info).items():
+    for (node, _), activities in lanes_of(attempt, worlds, info).items():
         installing.setdefault(node, []).extend(activities.get(Activity.INSTALL, ()))
         working.setdefault(node, []).extend(activities.get(Activity.TESTS, ()))
         # A node that only serves the tests is at work for as long as its service is.
         if node not in slots:
             working[node] += activities.get(Activity.SERVICE, ())
-    for node in start.nodes:
+    for node in attempt.nodes:
         work = working.get(node, [])
-        tests = min(start.seconds, in_tests.get(node, _length(work)))
+        tests = min(attempt.seconds, in_tests.get(node, _length(work)))
         # A world that starts beside a running test is no reason to count the node twice.
-        install = min(start.seconds - tests, _length(installing.get(node, []) + work) - _length(work))
-        idle = start.seconds - tests - install
-        yield node, {"queue": start.queued or 0.0, "install": install, "idle": idle, "tests": tests}
+        install = min(attempt.seconds - tests, _length(installing.get(node, []) + work) - _length(work))
+        idle = attempt.seconds - tests - install
+        yield node, {"queue": attempt.queued or 0.0, "install": install, "idle": idle, "tests": tests}
 
 
 def usage_of(ledgers: Iterable[Ledger]) -> Usage:
     node_seconds, gpu_seconds = dict.fromkeys(PHASES, 0.0), dict.fromkeys(PHASES, 0.0)
     slots_per_node = 0.0
     for ledger in ledgers:
-        for start in ledger.attempts.values():
-            if start.slots:
-                slots_per_node = len(start.slots) / len(set(start.slots))
-            for node, phases in _seconds_by_node(start, ledger.info):
+        for attempt in ledger.attempts.values():
+            if attempt.slots:
+                slots_per_node = len(attempt.slots) / len(set(attempt.slots))
+            for node, phases in _seconds_by_node(attempt, ledger.info):
                 for phase, seconds in phases.items():
                     node_seconds[phase] += seconds
-                    gpu_seconds[phase] += seconds * start.gpus.get(node, 0)
+                    gpu_seconds[phase] += seconds * attempt.gpus.get(node, 0)
     return Usage(_rounded(node_seconds), _rounded(gpu_seconds), slots_per_node)
 
 

@@ -1,15 +1,18 @@
 """How much of the pool's time went into tests, and whether more worlds would have helped."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.results.ledger import AttemptState, Ledger, Try
+from slurm_launch.results.ledger import AttemptState, Try
 from slurm_launch.results.verdict import Verdict
 from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
+from slurm_launch.rundir.spec import RunInfo
 
 # `--worlds auto` is suggested only if it would save both of these.
 _WORTHWHILE_SECONDS = 5.0
 _WORTHWHILE_SHARE = 0.2
+_WORTHWHILE_WASTE = 300.0  # A run that spends under half of its slots' time in tests says so, once it loses this long.
 
 
 class Busy(NamedTuple):
@@ -41,70 +44,44 @@ class WorldSpan:
         self.busy.append(Busy(test, start, max(start, end), ended))
 
 
-def _slots_of(step: StepBegan, pool: tuple[str, ...]) -> tuple[int, ...]:
-    if step.slots:
-        return step.slots
-    if len(step.hosts) >= len(pool):
-        return tuple(range(len(pool)))
-    # An old journal does not say where a small step was, so give it the first slots of its nodes.
-    free: dict[str, list[int]] = {}
-    for slot, host in enumerate(pool):
-        free.setdefault(host, []).append(slot)
-    return tuple(free[host].pop(0) for host in step.hosts if free.get(host))
-
-
-def worlds_of(start: AttemptState, judged_role: str) -> list[WorldSpan]:
+def worlds_of(attempt: AttemptState, judged_role: str) -> list[WorldSpan]:
     worlds: dict[str, WorldSpan] = {}
-    for entry in start.timeline:
+    for entry in attempt.timeline:
         match event := entry.event:
             case StepBegan() if event.role == judged_role:
-                worlds[event.step] = WorldSpan(event, _slots_of(event, start.slots), entry.at, start.seconds)
+                slots = event.slots or tuple(range(len(attempt.slots)))
+                worlds[event.step] = WorldSpan(event, slots, entry.at, attempt.seconds)
             case NodePhase(step, _, StepPhase.ENDED) if step in worlds:
                 worlds[step].end = entry.at
-    for ended in start.tries:
+    for ended in attempt.tries:
         # A collection error has a step, but no rank ran it as a test.
         if (world := worlds.get(ended.judged.step)) and (ended.judged.ranks or ended.end > ended.start):
-            world.add(ended.judged.test, ended.start, min(ended.end, start.seconds), ended)
-    for test, opened in start.open_tries.items():
-        # Old journals name no step here, and have one at a time.
-        earlier = [world for world in worlds.values() if world.start <= opened.start]
-        if earlier:
-            world = worlds.get(opened.step, earlier[-1])
+            world.add(ended.judged.test, ended.start, min(ended.end, attempt.seconds), ended)
+    for test, opened in attempt.open_tries.items():
+        if world := worlds.get(opened.step):
             world.add(test, opened.start, world.end, None)
     return list(worlds.values())
 
 
-class _Pool(NamedTuple):
-    """One attempt's slots, and what ran on them."""
-
-    ledger: Ledger
-    start: AttemptState
-    worlds: list[WorldSpan]
-
-
-def _pools(verdict: Verdict) -> list[_Pool]:
-    return [
-        _Pool(ledger, start, worlds_of(start, ledger.info.judged_role))
-        for ledger in verdict.ledgers
-        if ledger.info.judges_pytest
-        for start in ledger.attempts.values()
-    ]
-
-
-def _share_in_tests(pools: list[_Pool]) -> float | None:
-    held = sum(pool.start.seconds * len(pool.start.slots) for pool in pools)
-    used = sum(world.busy_seconds * len(world.slots) for pool in pools for world in pool.worlds)
-    return round(min(1.0, used / held), 3) if held else None
+def _attempts_with_tests(verdict: Verdict) -> Iterator[tuple[RunInfo, AttemptState, list[WorldSpan]]]:
+    for ledger in verdict.ledgers:
+        if ledger.info.judges_pytest:
+            for attempt in ledger.attempts.values():
+                yield ledger.info, attempt, worlds_of(attempt, ledger.info.judged_role)
 
 
 def utilisation_of(verdict: Verdict) -> float | None:
     """From 0 to 1. None if the run is judged by exit code, or no rank ever started."""
-    return _share_in_tests(_pools(verdict))
+    held = used = 0.0
+    for _, attempt, worlds in _attempts_with_tests(verdict):
+        held += attempt.seconds * len(attempt.slots)
+        used += sum(world.busy_seconds * len(world.slots) for world in worlds)
+    return round(min(1.0, used / held), 3) if held else None
 
 
-def seconds_saved_side_by_side(start: AttemptState, worlds: list[WorldSpan]) -> float:
+def seconds_saved_side_by_side(attempt: AttemptState, worlds: list[WorldSpan]) -> float:
     """A careful guess at what `--worlds auto` would take off an attempt that had one world at a time."""
-    pool = len(start.slots)
+    pool = len(attempt.slots)
     small = [world for world in worlds if world.busy and 0 < 2 * len(world.slots) <= pool]
     if not small:
         return 0.0
@@ -117,16 +94,18 @@ def seconds_saved_side_by_side(start: AttemptState, worlds: list[WorldSpan]) -> 
 
 
 def utilisation_text(verdict: Verdict) -> str:
-    """A line for the summary, or nothing if no test ran."""
-    pools = _pools(verdict)
-    share = _share_in_tests(pools)
+    """Lines for the summary, if the user has time to gain."""
+    share = utilisation_of(verdict)
     if share is None or not any(result.judged.ranks for result in verdict.results):
         return ""
     text = f"utilisation: {share:.0%} of the slots' time was spent in tests"
+    attempts = _attempts_with_tests(verdict)
     saved = sum(
-        seconds_saved_side_by_side(pool.start, pool.worlds) for pool in pools if not pool.ledger.info.side_by_side
+        seconds_saved_side_by_side(attempt, worlds) for info, attempt, worlds in attempts if not info.side_by_side
     )
     if saved >= max(_WORTHWHILE_SECONDS, _WORTHWHILE_SHARE * verdict.seconds):
         about = format_duration(round(saved))
-        text += f"\n--worlds auto would run the small tests side by side, and save about {about}"
-    return text
+        return f"{text}\n--worlds auto would run the small tests side by side, and save about {about}"
+    if share < 0.5 and (1 - share) * verdict.seconds >= _WORTHWHILE_WASTE:
+        return f"{text}; the timelines of report.html show where the rest went"
+    return ""

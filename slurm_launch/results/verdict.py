@@ -48,9 +48,7 @@ class Result(NamedTuple):
     @property
     def other_tries(self) -> list[tuple[int, Retried]]:
         """Each try but the one that gave the verdict, with its number."""
-        if self.judged.test not in self.ledger.retried:
-            return []
-        tries = enumerate(self.ledger.retried[self.judged.test], 1)
+        tries = enumerate(self.ledger.retried.get(self.judged.test, ()), 1)
         return [(number, retried) for number, retried in tries if retried.judged is not self.judged]
 
     @property
@@ -60,10 +58,7 @@ class Result(NamedTuple):
 
     @property
     def rerun(self) -> str:
-        info = self.ledger.info
-        flags = [flag for flag in info.rerun if not flag.startswith("--seed=")]
-        only = f"--only={self.judged.node_id or self.judged.test}"
-        return shlex.join(["slurm-launch", "run", *flags, f"--seed={info.hash_seed}", only, "--", *info.command])
+        return shlex.join(["slurm-launch", "rerun", str(self.ledger.run.path), "--only", self.judged.test])
 
 
 class Verdict(NamedTuple):
@@ -107,14 +102,14 @@ class Verdict(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return sum(start.seconds for start in self.attempts)
+        return sum(attempt.seconds for attempt in self.attempts)
 
 
-def conclusion_of(start: AttemptState, last: bool) -> Concluded:
+def conclusion_of(attempt: AttemptState, last: bool) -> Concluded:
     # A client settles each attempt before the next, so only a requeue leaves an earlier start in doubt.
-    if not last and (not start.conclusion or start.conclusion.provisional):
+    if not last and (not attempt.conclusion or attempt.conclusion.provisional):
         return Concluded(Outcome.INFRASTRUCTURE, "the job was requeued")
-    return start.conclusion or UNFINISHED
+    return attempt.conclusion or UNFINISHED
 
 
 def decide(ledger: Ledger) -> Verdict:
@@ -125,7 +120,7 @@ def decide(ledger: Ledger) -> Verdict:
         judged = ledger.verdict_on(test) or Judged(test, Status.NOT_RUN, summary=f"not run: {why_not}")
         results.append(Result(judged, ledger))
     counts = Counter(result.judged.status for result in results)
-    problems, warnings = list(ledger.problems), list(ledger.warnings)
+    problems, warnings = list(ledger.problems), [*ledger.info.warnings, *ledger.warnings]
     if conclusion.outcome is not Outcome.PASSED:
         problems.append(Problem(conclusion.outcome, conclusion.reason, conclusion.findings, conclusion.fault))
     elif ledger.info.judges_pytest and not problems and not any(status.red for status in counts):

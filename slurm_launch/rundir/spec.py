@@ -89,13 +89,18 @@ class Spec(NamedTuple):
     def options(self) -> RunOptions:
         return RunOptions(self.raw_options)
 
+    @property
+    def variables(self) -> list[tuple[str, str]]:
+        """The --env of all roles."""
+        return [variable for role in (self.judged, *self.services) for variable in role.options.env]
+
 
 class RunInfo(NamedTuple):
     """The public facts of a run. With the journals, they are all that a report needs."""
 
     format: int
     id: str
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # To be shown: its secrets are hidden.
     directory: str  # Where the command runs.
     backend: Backend
     judge: JudgeMode
@@ -104,7 +109,7 @@ class RunInfo(NamedTuple):
     retries: int = 0
     min_passed: int = 0
     limits: Mapping[str, str] = {}  # Those that differ from their defaults.
-    rerun: tuple[str, ...] = ()  # The flags that repeat this run.
+    rerun: tuple[str, ...] = ()  # The flags that repeat this run where private/ is missing, as in a download.
     splits: int = 0
     group: int = 0
     worlds: int = 1  # --worlds; 0 is auto.
@@ -113,6 +118,8 @@ class RunInfo(NamedTuple):
     started: float = 0.0  # The client's time of day, as in time.time().
     commit: str = ""  # The working tree's, if it is a git checkout.
     internal: bool = False  # A job of `doctor` or `clean`, and no run of the user's.
+    may_run_pytest: bool = False  # With no --judge, the command is judged by exit code only until `PytestFound`.
+    warnings: tuple[str, ...] = ()  # About the request.
 
     @property
     def judges_pytest(self) -> bool:

@@ -167,11 +167,12 @@ def test_the_inputs_of_the_action_stay_text(slurm, github):
         with:
           options: |
             --env 'A=b  c' \\
-              -N 1
+              -N 1 --lease 1h
           command: sh -c 'echo "$A" "$@"' - $(touch ran) "; it's" *
     """
     github(slurm, GITHUB.replace("\n        with: {options: -N 2, command: pytest}\n", inputs.rstrip(" "))).wait(0)
     (run,) = kept_runs(beside(slurm, "kept"))
+    assert lease_of(run) == ["--lease=1h"]
     assert "b  c $(touch ran) ; it's *\n" in next(run.glob("logs/*-rank0.log")).read_text()
 
 

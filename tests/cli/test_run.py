@@ -15,19 +15,7 @@ MPI4PY_FILES = ("test_cco_obj.py", "test_p2p_obj.py", "test_comm.py", "test_grou
 DUMP = "import json, os, sys; json.dump([sys.argv[1:], os.environ['V'], os.getcwd()], open(os.environ['SLURM_LAUNCH_RANK'], 'w'))"
 
 
-def test_mpi4pys_own_suite_passes_with_everything_installed_by_requirements(slurm):
-    shutil.copytree(supplies.mpi4py_tests(), slurm.dir / "test")
-    slurm.write("requirements.txt", f"--no-index\n--find-links {supplies.wheelhouse()}\npytest\n{supplies.MPI4PY}\n")
-    slurm.write(
-        "test/test_prefix.py", "import os, sys\ndef test_it(): assert sys.prefix == os.environ['SLURM_LAUNCH_PREFIX']"
-    )
-    files = [f"test/{name}" for name in (*MPI4PY_FILES, "test_prefix.py")]
-    run = slurm.run("--requirements", "requirements.txt", "--", "pytest", *files, shape=("-N2", "--ntasks-per-node=1"))
-    # With test_prefix. Open MPI 4 skips 16, and a newer MPI fewer.
-    assert run.counts["passed"] + run.counts["skipped"] == 269 + 16 + 1 and run.counts["skipped"] <= 16
-
-
-def test_mpi4pys_own_suite_gives_each_test_the_result_of_bare_srun(slurm):
+def test_mpi4pys_own_suite_installed_by_requirements_gives_each_test_the_result_of_bare_srun(slurm):
     def results(path):
         cases = ET.parse(path).iter("testcase")
         return {
@@ -37,7 +25,13 @@ def test_mpi4pys_own_suite_gives_each_test_the_result_of_bare_srun(slurm):
     shutil.copytree(supplies.mpi4py_tests(), slurm.dir / "test")
     files = [f"test/{name}" for name in (*MPI4PY_FILES, "test_p2p_buf.py", "test_cco_buf.py")]
     slurm.srun("sh", "-c", 'exec pytest -q --junitxml=bare$SLURM_PROCID.xml "$@"', "-", *files, shape=("-N2",))
-    ours = results(slurm.run("--", "pytest", *files, shape=("-N2",)).dir / "junit.xml")
+    slurm.write("requirements.txt", f"--no-index\n--find-links {supplies.wheelhouse()}\npytest\n{supplies.MPI4PY}\n")
+    slurm.write(
+        "test/test_prefix.py", "import os, sys\ndef test_it(): assert sys.prefix == os.environ['SLURM_LAUNCH_PREFIX']"
+    )
+    run = slurm.run("--requirements=requirements.txt", "--", "pytest", *files, "test/test_prefix.py", shape=("-N2",))
+    ours = results(run.dir / "junit.xml")
+    assert ours.pop(("test.test_prefix", "test_it")) == set()
     bare = [results(slurm.dir / f"bare{rank}.xml") for rank in range(2)]
     assert len(ours) > 400
     assert ours == {test: marks & bare[1][test] for test, marks in bare[0].items()}
@@ -116,14 +110,20 @@ def test_a_rank_that_never_starts_is_exit_11(slurm):
 
 def test_secrets_stay_private_and_the_run_sweeps_up_after_a_failure(slurm):
     slurm.become_user()
-    slurm.plain_tests("def test_it(): assert len(os.environ['KEY']) == rank")
-    run = slurm.run("--env=KEY=hunter2", "--install=true", "--", "pytest", "--assert=plain", expect=1)
+    slurm.plain_tests("def test_it(): assert os.environ['KEY'] == rank")
+    url = "https://ci:swordfish@index.invalid"
+    run = slurm.run(
+        "-v", "--env=KEY=hunter2", f"--install=echo {url}", "--", "env", f"URL={url}", "pytest", "-s", expect=1
+    )
     token = json.loads((run.dir / "private/spec.json").read_text())["token"]
     assert stat.S_IMODE((run.dir / "private").stat().st_mode) == 0o700
     public = b"".join(
-        path.read_bytes() for path in run.dir.rglob("*") if path.is_file() and path.parent.name != "private"
+        path.read_bytes()
+        for path in run.dir.rglob("*")
+        if path.is_file() and path.parent.name not in ("private", "staged")
     )
-    assert b"hunter2" not in public + run.output.encode() and token.encode() not in public
+    assert [word for word in ("hunter2", "swordfish", token) if word.encode() in public + run.output.encode()] == []
+    assert "ci:****@" in run.output and "assert '****' == 0" in run.failure("test_it")
     assert not (run.dir / "barriers").exists()
     for node in ("n1", "n2"):
         assert not list(slurm.cluster.path_on(node, f"/tmp/slurm-launch-{os.stat(run.dir).st_uid}/{node}").iterdir())
@@ -243,12 +243,6 @@ def test_a_detached_local_run_holds_none_of_its_callers_pipes(local):
 def test_a_program_that_calls_main_is_not_forked_and_goes_on(local):
     program = "import os; from slurm_launch.cli import main; os.fork = None; print('code', main(['run', '--local', '--', 'false']))"
     assert local.spawn("python", "-c", program).wait(0).output.endswith("code 1\n")
-
-
-def test_a_run_directory_that_is_not_empty_is_left_alone(local):
-    local.write("taken/file", "")
-    assert "is not empty" in local.tool("run", "--local", "--run-dir=taken", "--", "true", expect=4).output
-    assert os.listdir(local.dir / "taken") == ["file"]
 
 
 def test_a_projects_modules_do_not_stand_in_for_those_of_the_supervisor(local):

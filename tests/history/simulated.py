@@ -4,7 +4,6 @@ import json
 import random
 
 from slurm_launch.core.codec import encode
-from slurm_launch.history.columns import columns_of
 from slurm_launch.history.records import History, Run
 from slurm_launch.report.usage import Usage
 from slurm_launch.rundir.spec import RunInfo
@@ -15,7 +14,7 @@ FIRST_NIGHT = 1_780_000_000
 
 def row(test, status="passed", seconds=1.0, nodes=("n1",), **more):
     usual = {"id": test, "status": status, "seconds": seconds, "ranks": len(nodes), "nodes": sorted(nodes), "gpus": 0}
-    return usual | {"attempt": 1, "try": 1} | more
+    return usual | {"slots": 1, "attempt": 1, "try": 1} | more
 
 
 def nodes_in(rows):
@@ -30,7 +29,7 @@ def history_of(nights, commits=(), lost=()):
         run = Run(
             f"run{night}", "", started, next(commits, ""), "passed", nodes, frozenset(next(lost, ())), Usage({}, {})
         )
-        history.add(run, columns_of(rows))
+        history.add(run, rows)
     return history
 
 

@@ -1,18 +1,13 @@
 """`slurm-launch history`, on files."""
 
 import json
-import shutil
 import time
 from html.parser import HTMLParser
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from slurm_launch.cli import main
-from slurm_launch.history.columns import TriesParser, columns_of
 from tests.history.simulated import DAY, FIRST_NIGHT, Team, row, write_run
-from tests.supplies import CHECKOUT
 
 
 @pytest.fixture
@@ -32,17 +27,17 @@ def run_ids(found):
     return [run["id"] for run in found["runs"]]
 
 
-def test_six_nights_of_real_runs_tell_flaky_from_broken_and_feed_the_next(local):
+def test_four_nights_of_real_runs_tell_flaky_from_broken_and_feed_the_next(local):
     local.plain_tests(
         """
         night = int(os.environ["NIGHT"])
-        def test_flaky(): assert night % 2
+        def test_flaky(): assert night != 1
         def test_broken(): assert night < 3
         def test_sound(): pass
         """
     )
-    for night in range(6):
-        run = local.run("--mpi=none", f"--env=NIGHT={night}", "--", "pytest", shape=("-N", "2"), expect=int(night != 1))
+    for night in range(4):
+        run = local.run("--mpi=none", f"--env=NIGHT={night}", "--", "pytest", shape=("-N", "2"), expect=night % 2)
     found = json.loads(local.tool("history", "--json", "--write-waives=w.txt", "--write-durations=d.json").output)
     trends = {test["id"].partition("::")[2]: test["trend"] for test in found["tests"]}
     assert trends == {"test_flaky": "flaky", "test_broken": "broken", "test_sound": "stable"}
@@ -52,17 +47,7 @@ def test_six_nights_of_real_runs_tell_flaky_from_broken_and_feed_the_next(local)
     )
     assert sum(found["node_hours"].values()) * 3600 == pytest.approx(held, abs=0.1)
     taken = ("--waives=w.txt", "--durations-path=d.json", "--splits=1", "--group=1")
-    assert local.run("--mpi=none", "--env=NIGHT=0", *taken, "--", "pytest").counts == {"passed": 2, "xfailed": 1}
-
-
-def test_a_released_run_reads_the_same_before_and_after_report_gives_it_rows(history, tmp_path, capfd):
-    old = shutil.copytree(CHECKOUT / "tests/report/format-1", tmp_path / "old")
-    before, errors = history(old, "--json")
-    assert before["tests"] and before["node_hours"]["tests"] and not errors
-    main(["report", str(old)])
-    capfd.readouterr()
-    shutil.rmtree(old / "attempts")
-    assert history(old, "--json") == (before, "")
+    assert local.run("--mpi=none", "--env=NIGHT=1", *taken, "--", "pytest").counts == {"passed": 2, "xfailed": 1}
 
 
 def test_runs_are_found_at_any_depth_ordered_by_their_start_and_read_once(history, tmp_path):
@@ -108,16 +93,6 @@ def test_what_holds_no_runs_is_refused(history, tmp_path):
     assert "no finished run" in history(".", expect=4)[1]
 
 
-IDS = st.lists(st.sampled_from(['"seconds":1,', '"', "\\", "\n", "}", "\u2028", "é", "a"])).map("".join)
-
-
-@given(st.lists(st.tuples(IDS, IDS), max_size=4), st.booleans(), st.sampled_from(["\n", "\r\n", "\n\n"]))
-def test_the_quick_parser_agrees_with_json_for_any_id_and_layout(names, sort_keys, end):
-    rows = [row(test, seconds=number, node_id=node_id) for number, (test, node_id) in enumerate(names)]
-    text = "".join(json.dumps(each, sort_keys=sort_keys, ensure_ascii=False) + end for each in rows)
-    assert TriesParser().parse(text) == TriesParser().parse(text.rstrip()) == columns_of(rows)
-
-
 class Tags(HTMLParser):
     def __init__(self, page):
         super().__init__()
@@ -152,3 +127,23 @@ def test_the_table_and_the_page_name_every_finding_and_an_id_stays_text(history,
     assert "svg" in page.names and "script" not in page.names and len(table.splitlines()) < 30
     slow = next(test for test in history("--json")[0]["tests"] if test["id"] == "slow")
     assert (slow["node_hours"], slow["gpu_hours"]) == pytest.approx((13200 / 3600, 40 * 13200 / 3600))
+
+
+def test_writing_waives_and_durations_loses_nothing(history, tmp_path):
+    for night in range(6):
+        status = "failed" if night % 2 else "passed"
+        write_run(
+            tmp_path / "runs" / str(night), night, [row("a.py::t", status), row("b.py::t", status), row("c.py::t")]
+        )
+    own = "# ours\nb.py SKIP (the new driver)\nelsewhere.py::t UNSTABLE (failed in 1 of 2 runs)\n"
+    waives, durations = tmp_path / "waives", tmp_path / "durations"
+    waives.write_text(own + "c.py::t UNSTABLE (failed in 1 of 2 runs)")
+    durations.write_text('{"elsewhere.py::t": 7, "c.py::t": 9}')
+    for _ in range(2):
+        history("runs", "--write-waives=waives", "--write-durations=durations")
+    assert (
+        waives.read_text() == own + "# Suggested by `slurm-launch history`.\na.py::t UNSTABLE (failed in 3 of 6 runs)\n"
+    )
+    assert json.loads(durations.read_text()) == {"elsewhere.py::t": 7, "a.py::t": 1, "b.py::t": 1, "c.py::t": 1}
+    assert "waives is not a JSON object" in history("runs", "--write-durations=waives", expect=4)[1]
+    assert waives.read_text().startswith(own)

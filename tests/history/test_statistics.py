@@ -175,7 +175,7 @@ def test_the_waives_name_each_flaky_test_and_nothing_else():
         ]
         for status in ["failed", "passed"] * 3
     ]
-    text = waives_file(Findings(history_of(nights)))
+    text = waives_file(Findings(history_of(nights)), "", "waives")
     rules = parse_rules(text, "waives", (), waives=True)
     assert {rule.target: (rule.waive, rule.reason) for rule in rules} == dict.fromkeys(
         flaky, ("UNSTABLE", "failed in 3 of 6 runs")
@@ -189,4 +189,4 @@ def test_the_durations_are_recent_medians_of_passes_by_node_id():
         for seconds in (9, 9, 9, 2, 2, 50, 2, 2)
     ]
     nights.append([row("a", "failed", 600)])
-    assert json.loads(durations_file(Findings(history_of(nights)))) == {"a": 2, "b": 2}
+    assert json.loads(durations_file(Findings(history_of(nights)), {})) == {"a": 2, "b": 2}

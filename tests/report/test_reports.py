@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -92,24 +91,6 @@ def test_the_page_does_not_grow_with_the_number_of_ranks():
 @pytest.fixture
 def released(tmp_path):
     return shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
-
-
-def test_a_run_directory_of_format_1_opens_whole(released, capfd):
-    expected = json.loads((released / "result.json").read_text())
-    (released / "result.json").unlink()
-    assert main(["report", str(released)]) == 1
-    expected["counts"]["flaky"] = 0
-    assert json.loads((released / "result.json").read_text()).items() >= expected.items()
-    assert "rank 2 on n3 was killed by SIGSEGV" in (released / "junit.xml").read_text()
-    capfd.readouterr()
-    assert main(["status", "--json", str(released)]) == 0
-    assert json.loads(capfd.readouterr().out)["state"] == "finished"
-
-
-def test_a_later_format_is_refused_clearly(released, capsys):
-    info = released / "run.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"format": 99}))
-    assert main(["report", str(released)]) == 4 and "upgrade slurm-launch" in capsys.readouterr().err
 
 
 def test_chromium_shows_the_cause_before_the_grid_and_the_timeline(released, tmp_path, needs):

@@ -19,6 +19,7 @@ from slurm_launch.rundir.events import (
     SlotsFound,
     StepBegan,
     StepPhase,
+    Widened,
 )
 from slurm_launch.rundir.journal import Entry
 from tests.report.samples import WHOLE, failed, new_ledger, opening, passed
@@ -31,7 +32,7 @@ def rows(ledger):
 def test_a_row_says_where_a_try_ran():
     step = StepBegan("step", "tests", ("n2", "n2", "n1"), gpus=6)
     ledger = new_ledger([step, Planned(("a", "b")), passed("a", duration=1.23456), Judged("b", Status.NOT_RUN), WHOLE])
-    where = {"ranks": 3, "nodes": ["n1", "n2"], "gpus": 6}
+    where = {"ranks": 3, "slots": 1, "nodes": ["n1", "n2"], "gpus": 6}
     assert rows(ledger) == [{"id": "a", "status": "passed", "seconds": 1.235, **where, "attempt": 1, "try": 1}]
 
 
@@ -82,3 +83,16 @@ def test_a_command_that_is_judged_by_exit_code_counts_as_tests():
     events = [*opening(())[:2], *released("step", ("n1", "n2"), 5), Entry(25, WHOLE)]
     usage = usage_of([new_ledger(events, judge="exit-code")])
     assert usage.node_seconds == {"queue": 0, "install": 8, "idle": 2, "tests": 40}
+
+
+def test_a_wide_rank_counts_with_all_its_slots_and_the_time_limit_with_none_of_the_blame():
+    events = [
+        Began("1", ("n1",)),
+        SlotsFound(("n1",) * 4),
+        StepBegan("step", "tests", ("n1",), (0, 1), slots_per_rank=2),
+    ]
+    events += [Widened("a"), Widened("b"), Running("a", "step"), failed("a", cut_off=True), Judged("b", Status.SKIPPED)]
+    ledger = new_ledger([*events, WHOLE])
+    found = [(row["status"], row["slots"], row.get("wide")) for row in rows(ledger)]
+    assert found == [("interrupted", 2, True), ("skipped", 0, None)]
+    assert usage_of([ledger]).node_seconds["tests"] == 0.5

@@ -3,18 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.client.display.workflow_commands import bracket, under_github
-
-if TYPE_CHECKING:
-    from slurm_launch.results.verdict import Verdict
+from slurm_launch.report.github import MAX_SUMMARY_BYTES, annotations, job_summary
+from slurm_launch.results.verdict import Verdict
 
 
 @contextmanager
 def commands_stopped(console: Console) -> Iterator[None]:
-    """For output that comes in pieces, or from another process: the ranks' own, and the far side's of --ssh."""
+    """For output that comes in pieces, or from another process: the ranks' own, and the remote client's of --ssh."""
     if not under_github():
         yield
         return
@@ -26,12 +24,10 @@ def commands_stopped(console: Console) -> Iterator[None]:
         console.verbatim(f"\n{resume}")  # Another process may have left its last line unfinished.
 
 
-def announce(verdict: "Verdict", console: Console) -> None:
+def announce(verdict: Verdict, console: Console) -> None:
     """Annotations and the job summary. Trouble with them does not change the verdict."""
     if console.quiet or not under_github():
         return
-    from slurm_launch.report.github import MAX_SUMMARY_BYTES, annotations, job_summary
-
     for command in annotations(verdict, os.environ.get("GITHUB_WORKSPACE") or "."):
         console.verbatim(command)
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):

@@ -2,15 +2,17 @@
 
 import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.core.clock import Deadline
-from slurm_launch.core.files import listing, read_listed
+from slurm_launch.core.files import is_listed, listing, read_listed
+from slurm_launch.core.secrets import Secrets
 from slurm_launch.rundir.events import StepBegan
 from slurm_launch.rundir.paths import RunDir
 
-STREAMED_RANKS = 64  # Of one step. It is also about how many logs of live steps are read at each look.
+STREAMED_RANKS = 64  # Of one step. It is also about how many logs of live steps are read at each refresh.
 _MAX_BACKLOG = 8 << 20
 _LATE_OUTPUT = 5.0  # A shared filesystem may show a step's last lines this long after its end.
 
@@ -33,6 +35,10 @@ class RankOutput:
         self._name_steps = name_steps
         self._steps: dict[str, _StepLogs] = {}
         self._told_of_limit = False
+
+    @cached_property
+    def _credentials(self) -> Secrets:
+        return Secrets.credentials_among(self._run.spec().variables if is_listed(self._run.spec_file) else ())
 
     def begin(self, step: StepBegan) -> None:
         self._steps[step.step] = _StepLogs(step)
@@ -82,5 +88,5 @@ class RankOutput:
             self._console.output(prefix, f"[{resume - shown} bytes are only in {log.name}]\n".encode())
             shown, data = resume, read_listed(log, resume, _MAX_BACKLOG)
         if data:
-            self._console.output(prefix, data)
+            self._console.output(prefix, self._credentials.hide_in_output(data))
         return shown + len(data)

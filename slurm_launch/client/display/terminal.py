@@ -12,24 +12,29 @@ from slurm_launch.client.display.console import Console
 from slurm_launch.core import protocol
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.results.ledger import AttemptState, Ledger
+from slurm_launch.rundir.paths import RunDir
+from slurm_launch.rundir.spec import FORMAT
 
 _CONNECT_TIMEOUT = 5.0
 _STACKS_TIMEOUT = 60.0
+_OTHER_RELEASE = (
+    "another release of slurm-launch started this run, and only that one can give its stacks or its debugger"
+)
 
 
-def _call(ledger: Ledger, start: AttemptState, terminal: bool) -> socket.socket:
+def _call(ledger: Ledger, attempt: AttemptState, terminal: bool) -> socket.socket:
     """The token is in the run's private directory, so only its owner gets in."""
-    visit = protocol.ClientHello(ledger.run.spec().token, terminal).line()
-    for host in start.names:
+    hello = protocol.ClientHello(ledger.run.spec().token, terminal).line()
+    for host in attempt.names:
         try:
-            connection = socket.create_connection((host, start.port), _CONNECT_TIMEOUT)
+            connection = socket.create_connection((host, attempt.port), _CONNECT_TIMEOUT)
         except OSError as error:
             failure = error
             continue
-        connection.sendall(visit)
+        connection.sendall(hello)
         return connection
     raise LaunchError(
-        Outcome.INFRASTRUCTURE, f"cannot reach the supervisor at {start.names[0]}:{start.port}: {failure}"
+        Outcome.INFRASTRUCTURE, f"cannot reach the supervisor at {attempt.names[0]}:{attempt.port}: {failure}"
     )
 
 
@@ -44,14 +49,16 @@ def _receive(connection: socket.socket, lines: protocol.Lines) -> Iterator[proto
             yield message
 
 
-def read_stacks(ledger: Ledger) -> str:
-    start = ledger.last
-    if not start or start.conclusion or not start.job_id:
-        raise UsageError(f"the run in {ledger.run.path} has no ranks just now; `status` says how far it is")
-    if not start.port:
-        raise UsageError("this run was started by a release that cannot show stacks")
+def read_stacks(run: RunDir) -> str:
+    ledger = Ledger(run)
+    ledger.read()
+    attempt = ledger.last
+    if not attempt or attempt.conclusion or not attempt.job_id:
+        raise UsageError(f"the run in {run.path} has no ranks just now; `status` says how far it is")
+    if ledger.info.format != FORMAT:
+        raise UsageError(_OTHER_RELEASE)
     text, lines = "", protocol.Lines()
-    with _call(ledger, start, terminal=False) as connection:
+    with _call(ledger, attempt, terminal=False) as connection:
         connection.settimeout(_STACKS_TIMEOUT)
         try:
             while True:
@@ -79,19 +86,22 @@ class TerminalLink:
         self._console = console
         self._keyboard = keyboard
         self._announce = announce
-        self._start: AttemptState | None = None
+        self._attempt: AttemptState | None = None
 
     def keep_up_with(self, ledger: Ledger) -> None:
         """Call each attempt's supervisor once it has begun."""
-        start = ledger.last
-        if start and start is not self._start and start.port and not start.conclusion:
-            self._start = start
-            threading.Thread(target=self._stay, args=(ledger, start), daemon=True).start()
+        attempt = ledger.last
+        if attempt and attempt is not self._attempt and attempt.job_id and not attempt.conclusion:
+            self._attempt = attempt
+            if ledger.info.format == FORMAT:
+                threading.Thread(target=self._stay, args=(ledger, attempt), daemon=True).start()
+            else:
+                self._console.say(_OTHER_RELEASE)
 
-    def _stay(self, ledger: Ledger, start: AttemptState) -> None:
-        while start is self._start and not start.conclusion:
+    def _stay(self, ledger: Ledger, attempt: AttemptState) -> None:
+        while attempt is self._attempt and not attempt.conclusion:
             try:
-                with suppress(OSError, ValueError), _call(ledger, start, terminal=True) as connection:
+                with suppress(OSError, ValueError), _call(ledger, attempt, terminal=True) as connection:
                     self._relay(connection)
                     if not os.isatty(self._keyboard):
                         return  # The terminal has gone. Ctrl-D only ends this dialogue.

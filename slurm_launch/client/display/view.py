@@ -1,5 +1,6 @@
 """The one live view of a run: its journals as they grow, and the output of its ranks."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -19,10 +20,13 @@ from slurm_launch.rundir.events import (
     NodePhase,
     Notice,
     Planned,
+    PytestFound,
+    Replanned,
     Retried,
     Running,
     StepBegan,
     StepPhase,
+    Widened,
 )
 from slurm_launch.rundir.journal import Entry
 
@@ -39,7 +43,7 @@ class View:
         self._console = console
         self._output = RankOutput(ledger.run, console, name_steps=ledger.info.side_by_side)
         self._counts: Counter[str] = Counter()
-        self._done = 0
+        self._counted: dict[str, tuple[str, ...]] = {}  # What each judged test has added to the counts.
         self._worlds = 0
         self._installing: dict[str, dict[str, None]] = {}  # Each step's nodes that are not yet ready.
         self._doing = ""  # Shown while no test runs.
@@ -51,8 +55,12 @@ class View:
         info, say = self._ledger.info, self._console.say
         say(f"run directory {self._ledger.run.path}")
         how = "test by test" if info.judges_pytest else "by exit code"
+        if info.may_run_pytest and not info.judges_pytest:
+            how = "or test by test if it turns out to run pytest"
         seed = f"seed {info.hash_seed}, so PYTHONHASHSEED={info.hash_seed}"
         say(f"{shlex.join(info.command)} (judge: {info.judge}, {how}; {seed})")
+        for warning in info.warnings:
+            say(f"warning: {warning}")
         if info.limits:
             say("limits: " + ", ".join(f"--{key} {value}" for key, value in info.limits.items()))
 
@@ -73,12 +81,11 @@ class View:
 
     def _running(self) -> dict[str, float]:
         """For how long each running test has run, the oldest first."""
-        start = self._ledger.last
-        if not start or start.conclusion:
+        attempt = self._ledger.last
+        if not attempt or attempt.conclusion:
             return {}
-        now = start.seconds + self._last_entry.elapsed
-        tries = start.open_tries
-        return {test: now - tries[test].start for test in start.running.values() if test in tries}
+        now, tries = attempt.seconds + self._last_entry.elapsed, attempt.open_tries
+        return {test: now - tries[test].start for test in attempt.running.values() if test in tries}
 
     def _show_status(self) -> None:
         running = self._running()
@@ -109,7 +116,8 @@ class View:
         self._doing, self._since, self._next_reminder = what, Stopwatch(), _FIRST_REMINDER
 
     def _progress(self) -> str:
-        return f"[{self._done}/{max(self._done, len(self._ledger.planned))}]"
+        done = len(self._counted)
+        return f"[{done}/{max(done, len(self._ledger.planned))}]"
 
     def _describe(self, entry: Entry) -> list[str]:
         match event := entry.event:
@@ -119,8 +127,18 @@ class View:
                 return self._on_judged(event)
             case Retried(judged, Blame.TEST):
                 return [f"{self._progress()} RERUN {judged.test} - {judged.summary}"]
+            case Retried(judged, Blame.UNDECIDED, reason):
+                return [f"slurm-launch: a try of {judged.test} ({judged.status.value}) is not judged yet: {reason}"]
             case Retried(judged, _, reason):
-                return [f"slurm-launch: {judged.test} is not to blame, and runs again: {reason}"]
+                return [f"slurm-launch: a try of {judged.test} does not count: {reason}"]
+            case Widened(test) if self._ledger.plan_of(test).summarising.verbosity > 0:
+                return [f"slurm-launch: {test} goes to a world that has all of a node's GPUs"]
+            case Replanned(_, added, withdrawn):
+                return [
+                    f"slurm-launch: a later world adds {plural(len(added), 'test')}, and withdraws {len(withdrawn)}"
+                ]
+            case PytestFound():
+                return ["slurm-launch: the command runs pytest, so it is judged test by test"]
             case Began(job, nodes):
                 self._output.end_all()
                 self._now_doing("starting the ranks")
@@ -139,16 +157,19 @@ class View:
 
     def _on_judged(self, judged: Judged) -> list[str]:
         flaky = self._ledger.is_flaky(judged)
-        self._done += 1
-        self._counts[judged.status.value] += 1
-        self._counts["flaky"] += flaky
+        # A test that has passed is judged again if it turns out to have broken a later one.
+        self._counts.subtract(self._counted.get(judged.test, ()))
+        status = self._ledger.judged.get(judged.test, judged).status.value
+        self._counted[judged.test] = (status, "flaky") if flaky else (status,)
+        self._counts.update(self._counted[judged.test])
         self._now_doing("")
         verbosity = self._ledger.plan_of(judged.test).summarising.verbosity
         if flaky:
             return [f"{self._progress()} FLAKY {judged.test} - it passed on a rerun"]
         if judged.status.red or verbosity > 0 or (verbosity == 0 and not self._console.terminal):
             return [self._line_for(judged, verbosity)]
-        if not self._console.terminal and self._done % max(1, -(-len(self._ledger.planned) // _QUIET_LINES)) == 0:
+        interval = max(1, math.ceil(len(self._ledger.planned) / _QUIET_LINES))
+        if not self._console.terminal and len(self._counted) % interval == 0:
             return [f"{self._progress()} {counts_text(self._counts)}"]
         return []
 

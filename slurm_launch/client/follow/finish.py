@@ -5,11 +5,14 @@ from contextlib import suppress
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.client.display.github import announce
-from slurm_launch.core.files import is_listed, read_listed
+from slurm_launch.core.files import is_listed, listing, read_listed
 from slurm_launch.core.outcome import LaunchError, Outcome, Status
+from slurm_launch.core.secrets import Secrets
+from slurm_launch.report.publish import publish
 from slurm_launch.report.text import summary_text
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import decide
+from slurm_launch.rundir.paths import RunDir
 
 
 def check_journals(ledger: Ledger) -> None:
@@ -29,17 +32,31 @@ def check_journals(ledger: Ledger) -> None:
         )
 
 
+def _hide_credentials_in_logs(run: RunDir, console: Console) -> None:
+    """Ranks write their logs themselves, so this is the first chance. Only a run that was given any pays for it."""
+    if not is_listed(run.spec_file):
+        return
+    spec = run.spec()
+    credentials = Secrets.credentials_among(spec.variables)
+    given = "\n".join([repr((spec.raw_options, spec.judged, spec.services)), *(value for _, value in spec.variables)])
+    if credentials.hide(given) != given:
+        for name in listing(run.logs):
+            try:
+                credentials.hide_in_log(run.logs / name)
+            except OSError as error:
+                console.say(f"warning: could not hide the credentials in logs/{name}: {error.strerror}")
+
+
 def finish(ledger: Ledger, console: Console) -> Outcome:
-    run, start = ledger.run, ledger.last
+    run, last = ledger.run, ledger.last
     verdict = decide(ledger)
-    # With --ssh, what the supervisor wrote is on the far side. A result here is from a client that gave up.
-    reported = ledger.ran_here and start and start.closed and start.closed.reported and not start.ended
+    # With --ssh, what the supervisor wrote is on the remote machine. A result here is from a client that gave up.
+    reported = ledger.ran_here and last and last.closed and last.closed.reported and not last.ended
     with suppress(OSError):  # It may hold secrets, and no retry can follow.
         run.environment_file.unlink()
+    _hide_credentials_in_logs(run, console)
     if not (reported and is_listed(run.result)):
         check_journals(ledger)
-        from slurm_launch.report.publish import publish
-
         try:
             for warning in publish(verdict, run):
                 console.say(f"warning: {warning}")

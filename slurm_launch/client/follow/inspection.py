@@ -1,6 +1,6 @@
-"""Look at a run without driving it: `status` and `report`."""
+"""Ask how far a run is, without driving it."""
 
-from collections.abc import Sequence
+import shutil
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from slurm_launch.backends.local import ProcessBackend
 from slurm_launch.backends.pyslurm_queries import best_queries
 from slurm_launch.client.follow.endings import ending_of, is_over
 from slurm_launch.client.follow.finish import check_journals
-from slurm_launch.core.files import is_listed, listing
+from slurm_launch.core.files import is_listed
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.report.publish import publish, result_of
+from slurm_launch.report.publish import result_of
 from slurm_launch.results.ledger import Ledger
-from slurm_launch.results.verdict import Verdict, decide, merge
+from slurm_launch.results.verdict import Verdict, decide
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import JobRef
 
@@ -41,7 +41,7 @@ def job_status(job: JobRef) -> JobStatus:
     return (ProcessBackend() if job.is_process else best_queries()).status(job)
 
 
-def look_at(ledger: Ledger) -> RunStatus:
+def inspect_run(ledger: Ledger) -> RunStatus:
     """Also brings the ledger up to date."""
     run = ledger.run
     ledger.read()
@@ -50,6 +50,8 @@ def look_at(ledger: Ledger) -> RunStatus:
     attempt = (run.attempts() or [run.attempt(1)])[-1]
     job = attempt.job()
     if not job:
+        if is_listed(attempt.claim) and not attempt.ending():  # sbatch has been called, and may have queued a job.
+            return RunStatus(RunState.UNKNOWN)
         return RunStatus(RunState.INTERRUPTED if attempt.number > 1 else RunState.STAGED)
     status = job_status(job)
     ledger.read()
@@ -58,15 +60,15 @@ def look_at(ledger: Ledger) -> RunStatus:
     if status.phase is not JobPhase.ENDED:
         return RunStatus(RunState(status.phase.value), status)
     began = attempt.restarts()
-    start = ledger.open_attempt(attempt.number, max(began, default=0))
-    start.conclusion = ending_of(start.conclusion, bool(began), status, attempt.log_tail(), str(run.path))
-    start.ended = True
+    state = ledger.open_attempt(attempt.number, max(began, default=0))
+    state.conclusion = ending_of(state.conclusion, bool(began), status, attempt.log_tail(), str(run.path))
+    state.ended = True
     return RunStatus(RunState.FINISHED if is_over(ledger) else RunState.INTERRUPTED, status)
 
 
 def status_of(run: RunDir) -> dict[str, Any]:
     ledger = Ledger(run)
-    state, status = look_at(ledger)
+    state, status = inspect_run(ledger)
     found = result_of(decide(ledger))
     if state is not RunState.FINISHED:
         found |= {"outcome": None, "exit_code": None, "cause": ""}
@@ -78,24 +80,20 @@ def status_of(run: RunDir) -> dict[str, Any]:
     return {"state": state.value, "running": running or None, **waiting, **found}
 
 
-def finished(run: RunDir) -> Verdict:
-    """The verdict on a run whose job is no longer at work."""
+def finished(run: RunDir, read_only: bool = False) -> Verdict:
+    """The verdict on a run whose job is no longer at work. `read_only`: the caller leaves the run as it is."""
     ledger = Ledger(run)
     check_journals(ledger)
-    # An unknown state is no obstacle: shards are merged on machines that have no Slurm.
-    if look_at(ledger).state in (RunState.PENDING, RunState.RUNNING) or is_listed(run.remote_file):
+    state, status = inspect_run(ledger)
+    if state in (RunState.PENDING, RunState.RUNNING) or is_listed(run.remote_file):
         raise UsageError(f"the run in {run.path} is not over; `attach` waits for it")
-    return decide(ledger)
-
-
-def report(runs: Sequence[RunDir], target: RunDir | None) -> Verdict:
-    verdicts = [finished(run) for run in runs]
-    if len(runs) > 1 and not target:
-        raise UsageError("name a directory for the merged result with --output")
-    if target and "run.json" in listing(target.path):
-        raise UsageError(f"--output {target.path} is a run directory; its results would be lost")
-    verdict = merge(verdicts) if len(runs) > 1 else verdicts[0]
-    target = target or runs[0]
-    target.path.mkdir(parents=True, exist_ok=True)
-    publish(verdict, target, users_junit=False)
-    return verdict
+    conclusion = ledger.last.conclusion if ledger.last else None
+    has_verdict = conclusion and not (conclusion.provisional or conclusion.retry)
+    # Shards are merged where nobody can be asked about them. One that has no verdict is then red.
+    is_download = not is_listed(run.private) or (read_only and not shutil.which("squeue"))
+    if state in (RunState.FINISHED, RunState.INTERRUPTED) or has_verdict or is_download:
+        return decide(ledger)
+    why = f"{state}: {status.reason}" if status and status.reason else state
+    raise UsageError(
+        f"the run in {run.path} is not over, as far as is known ({why}); `attach` waits for it, and `cancel` ends it"
+    )

@@ -21,12 +21,12 @@ from slurm_launch.rundir.events import Alive
 from slurm_launch.rundir.paths import AttemptDir, RunDir
 
 T = TypeVar("T")
-LONGEST_PAUSE = 0.15  # Between two looks at a run that is not idle.
+LONGEST_PAUSE = 0.15  # Between two refreshes of a run that is not idle.
 _CANCEL_OBEYED = 5.0  # With the time for scancel, within the 10 s that a cancel may take.
 _IDLE_AFTER = 3.0
-# An idle client's filesystem calls: a glance is one call, and whole looks are spaced to make this many a second.
-_GLANCE_INTERVAL = 0.125
-_LOOK_CALLS_A_SECOND = 6
+# An idle client's filesystem calls: a probe is one call, and refreshes are spaced to make this many a second.
+_PROBE_INTERVAL = 0.125
+_REFRESH_CALLS_A_SECOND = 6
 
 
 class RunDirGone(LaunchError):
@@ -52,7 +52,7 @@ class RunWatcher:
         self.terminal: TerminalLink | None = None
         self._idle_for = Stopwatch()  # Since anything that the user would see.
         self._renewal = Deadline(0)
-        self._last_glance: object = None
+        self._last_probe: object = None
         self._interrupts = interrupts
         self._wanted = wanted
 
@@ -65,7 +65,7 @@ class RunWatcher:
         since = self._interrupts.since
         return bool(since and since.elapsed > _CANCEL_OBEYED)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         names = listing(self.run.path)
         if self.run.info_file.name not in names:
             raise RunDirGone(self.run)
@@ -85,23 +85,25 @@ class RunWatcher:
             self._idle_for = Stopwatch()
         self._renew_lease()
 
+    look = refresh
+
     def pause(self, seconds: float) -> None:
-        """Wait until the next look. Once the run is idle, only glance at it, to spare the shared filesystem."""
+        """Wait until the next refresh. Once the run is idle, only probe it for news, to spare the shared filesystem."""
         if self._idle_for.elapsed < _IDLE_AFTER or self._interrupts.since:
             self.console.pause(min(seconds, LONGEST_PAUSE))
             return
-        next_look, seen = Deadline(self._cost_of_a_look() / _LOOK_CALLS_A_SECOND), self._glance()
-        if seen != self._last_glance:  # The news may have come just after the last look.
-            self._last_glance = seen
+        next_refresh, seen = Deadline(self._cost_of_refresh() / _REFRESH_CALLS_A_SECOND), self._probe()
+        if seen != self._last_probe:  # The news may have come just after the last refresh.
+            self._last_probe = seen
             return
-        while not next_look.passed and not self._interrupts.since:
-            self.console.pause(_GLANCE_INTERVAL)
+        while not next_refresh.passed and not self._interrupts.since:
+            self.console.pause(_PROBE_INTERVAL)
             self._renew_lease()
-            self._last_glance = self._glance()
-            if self._last_glance != seen:
+            self._last_probe = self._probe()
+            if self._last_probe != seen:
                 return
 
-    def _cost_of_a_look(self) -> int:
+    def _cost_of_refresh(self) -> int:
         """In filesystem calls: some for the run, some for each attempt, and one for each log that is shown."""
         ledger, attempts = self.ledger, self.attempt.number if self.attempt else 1
         logs = 0
@@ -109,15 +111,15 @@ class RunWatcher:
             logs = 1 + min(max(len(step.hosts) for step in ledger.steps.values()), STREAMED_RANKS)
         return 3 + 4 * attempts + logs
 
-    def _glance(self) -> object:
+    def _probe(self) -> object:
         """One call, whose answer changes when the attempt has news."""
-        start, attempt = self.ledger.last, self.attempt
+        state, attempt = self.ledger.last, self.attempt
         if not attempt:
             return None
-        if not (start and start.attempt == attempt.number):
+        if not (state and state.attempt == attempt.number):
             return set(listing(attempt.path))
         # Open, don't stat: only that makes NFS ask the server.
-        with suppress(OSError), open(attempt.journal(start.restart), "rb", buffering=0) as journal:
+        with suppress(OSError), open(attempt.journal(state.restart), "rb", buffering=0) as journal:
             return journal.seek(0, os.SEEK_END)
         return None
 
@@ -129,10 +131,10 @@ class RunWatcher:
                 file.write(os.urandom(8).hex().encode())
 
     def call_while_watching(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Background[T]:
-        """Keep looking during a call to Slurm. After a cancel, it may be left unfinished."""
+        """Keep watching during a call to Slurm. After a cancel, it may be left unfinished."""
         work, began = Background(call), Stopwatch()
         while not work.wait(LONGEST_PAUSE if began.elapsed < _IDLE_AFTER else 0.5) and not self.cancel_is_overdue:
-            self.look()
+            self.refresh()
             self.console.pause(0.001)
             meanwhile()
         return work

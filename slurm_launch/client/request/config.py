@@ -1,17 +1,16 @@
-"""Read the TOML config, and lay the profile and the flags over it."""
+"""Check the config, and lay the profile and the flags over it."""
 
+import difflib
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from slurm_launch.core.files import read_user_text
+from slurm_launch.client.request.config_file import INLINE, Table, as_table, find_config, read_config
 from slurm_launch.core.options import BadOption, Option, Options, Raw, Trait
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import RunOptions
+from slurm_launch.core.run_options import ConfigOptions, RunOptions
 
-Table = dict[str, Any]
-INLINE = "base64:"
 _NUMERIC = ("N", "K", "TIME", "[TYPE:]N", "ID", "SIZE")
 
 
@@ -23,20 +22,14 @@ class Config(NamedTuple):
     raw_options: Mapping[str, Raw] = {}
     command: tuple[str, ...] = ()
     roles: Mapping[str, Table] = {}
+    directory: str = "."  # The run's working directory. All paths and commands here start from it.
+    flags: Mapping[str, Raw] = {}  # The layer of the command line.
 
 
 def unknown(what: str, name: str, known: Iterable[str], where: str) -> UsageError:
-    import difflib
-
     nearest = difflib.get_close_matches(name, list(known), 1, cutoff=0)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "; there are none"
     return UsageError(f"{where}: unknown {what} {name!r}{hint}")
-
-
-def as_table(value: object, where: str) -> Table:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where} must be a table")
-    return dict(value)
 
 
 def as_words(value: object, where: str) -> tuple[str, ...]:
@@ -94,43 +87,55 @@ def overlay(under: Mapping[str, Raw], over: Mapping[str, Raw]) -> dict[str, Raw]
     return merged
 
 
-def _read(source: str | None) -> tuple[str, str]:
-    if source and source.startswith(INLINE):
-        import base64
-
-        try:
-            data = base64.b64decode("".join(source.removeprefix(INLINE).split()), validate=True)
-            return "the inline config", data.decode("utf-8-sig")
-        except ValueError:
-            raise UsageError("--config base64:... is not base64 of UTF-8 text") from None
-    if source or os.path.isfile("pyproject.toml"):
-        return source or "pyproject.toml", read_user_text(source or "pyproject.toml")
-    return "the config (there is none)", ""
-
-
-def load_config(source: str | None, profile: str | None) -> Config:
-    name, text = _read(source)
-    table: Table = {}
-    if source or "slurm-launch" in text:
-        import tomllib
-
-        try:
-            table = tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            raise UsageError(f"{name}: {error}") from None
-        if "tool" in table or os.path.basename(name) == "pyproject.toml":
-            tools = as_table(table.get("tool", {}), f"{name}: tool")
-            if source and "slurm-launch" not in tools:
-                raise UsageError(f"{name} has no [tool.slurm-launch]")
-            table = as_table(tools.get("slurm-launch", {}), f"{name}: tool.slurm-launch")
+def configure(flags: Mapping[str, Raw], command: Sequence[str]) -> Config:
+    """The config, with its profile and the command line laid over it."""
+    where = ConfigOptions(flags)
+    name, text, table, directory = read_config(where.config) if where.config else find_config()
     config = _layer(Config(name, text), table, name, "profiles")
     profiles = {
         key: _layer(config, as_table(value, f"{name}: profiles.{key}"), f"{name}: profiles.{key}")
         for key, value in as_table(table.get("profiles", {}), f"{name}: profiles").items()
     }
-    if profile and profile not in profiles:
-        raise unknown("profile", profile, profiles, name)
-    return profiles[profile] if profile else config
+    if where.profile and where.profile not in profiles:
+        raise unknown("profile", where.profile, profiles, name)
+    config = profiles.get(where.profile or "", config)
+    here = os.path.relpath(".", directory)
+    flags = rebased(flags, here)
+    return config._replace(
+        raw_options=overlay(config.raw_options, RunOptions.among(flags)),
+        command=_started_in(here, command) if command else config.command,
+        directory=os.path.abspath(directory),
+        flags=flags,
+    )
+
+
+def rebased(flags: Mapping[str, Raw], origin: str) -> dict[str, Raw]:
+    """Flags that were typed in `origin`, as they must be written in the directory from which that path starts."""
+
+    def rebase(option: Option[Any], value: str) -> str:
+        if option.traits & (Trait.FILE | Trait.PATH) and not value.startswith((INLINE, "{scratch}")):
+            return os.path.normpath(os.path.join(origin, value))
+        if option.traits & Trait.SHELL:
+            return f"cd {shlex.quote(origin)} && {value}"
+        if option.traits & Trait.ARGV:
+            return shlex.join(_started_in(origin, as_words(value, f"--{option.key}")))
+        return value
+
+    result = dict(flags)
+    if origin != ".":
+        for option in (*RunOptions.declared(), *ConfigOptions.declared()):
+            match flags.get(option.key):
+                case str(value):
+                    result[option.key] = rebase(option, value)
+                case list(values):
+                    result[option.key] = [rebase(option, value) for value in values]
+    return result
+
+
+def _started_in(directory: str, command: Sequence[str]) -> tuple[str, ...]:
+    if directory == ".":
+        return tuple(command)
+    return ("sh", "-c", f'cd {shlex.quote(directory)} && exec "$@"', "sh", *command)
 
 
 def _overlay_role(under: Table, keys: object, where: str) -> Table:

@@ -1,64 +1,63 @@
-"""What a new run learns from its surroundings: the runs before it, and the commit."""
+"""The runs that were made here before, and what a new run learns from them."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 
+from slurm_launch.client.request.config_file import find_config
 from slurm_launch.client.request.selection import read_durations
-from slurm_launch.core.files import listing
+from slurm_launch.core.files import listing, read_user_text
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
+from slurm_launch.rundir.spec import Selection
+from slurm_launch.rundir.upgrade import upgrade_info
 
-_OLD_DOCTORS_COMMAND = ("slurm-launch", "_probe")  # In run directories that have no `internal`.
 _REMEMBERED_RUNS = 5  # More than one, because a rerun or a shard has only some of the tests.
 
 
+def default_parents() -> list[str]:
+    """The .slurm-launch/ that is here, and the one beside a config above."""
+    parents = [DEFAULT_PARENT]
+    with suppress(UsageError):  # A bad config is for `run` to refuse, and must not stand in the way of a cancel.
+        if (directory := find_config().directory) != ".":
+            parents.append(os.path.join(directory, DEFAULT_PARENT))
+    return list(filter(os.path.isdir, parents)) or [DEFAULT_PARENT]
+
+
 def newest_first() -> Iterator[RunDir]:
-    """The user's runs under .slurm-launch/."""
+    """The user's own runs."""
     staged = []
-    for name in listing(DEFAULT_PARENT):
-        path = os.path.join(DEFAULT_PARENT, name)
+    for path in (os.path.join(parent, name) for parent in default_parents() for name in listing(parent)):
         with suppress(OSError):
-            staged.append((os.stat(os.path.join(path, "run.json")).st_mtime_ns, path))
+            staged.append((os.stat(os.path.join(path, "run.json")).st_mtime_ns, os.path.abspath(path)))
     for _, path in sorted(staged, reverse=True):
         run = RunDir(path)
-        with suppress(OSError, UsageError):  # Whoever opens a damaged run says what is wrong with it.
-            info = run.info()
-            if info.internal or info.command == _OLD_DOCTORS_COMMAND:
+        with suppress(OSError, ValueError, UsageError):  # Whoever opens a damaged run says what is wrong with it.
+            if upgrade_info(run.info()).internal:
                 continue
         yield run
 
 
-def remembered_durations() -> dict[str, float]:
+def run_named(paths: list[str]) -> RunDir:
+    """The run directory among a command's operands, or else the latest."""
+    if len(paths) > 1:
+        raise UsageError(f"unexpected {paths[1]!r}: this command takes one run directory")
+    run = RunDir(paths[0]) if paths else next(newest_first(), None)
+    if not run:
+        raise UsageError(f"there is no run under {DEFAULT_PARENT}/ here; name a run directory")
+    run.info()
+    return run
+
+
+def with_memory(selection: Selection) -> Selection:
+    """Add the durations and the wide tests of the recent runs."""
     durations: dict[str, float] = {}
+    wide = set()
     for run in islice(newest_first(), _REMEMBERED_RUNS):
-        with suppress(UsageError):
+        with suppress(UsageError, ValueError, LookupError, TypeError):
             durations = read_durations(str(run.durations)) | durations
-    return durations
-
-
-def current_commit() -> str:
-    """Read from git's own files: starting git would cost every run more than all of this module."""
-    here = Path.cwd()
-    with suppress(OSError, ValueError):
-        for git in (directory / ".git" for directory in (here, *here.parents)):
-            if git.exists():
-                return _head_of(git)
-    return ""
-
-
-def _head_of(git: Path) -> str:
-    if git.is_file():  # A worktree or a submodule.
-        git = git.parent / git.read_text().removeprefix("gitdir:").strip()
-    head = (git / "HEAD").read_text().strip()
-    if not head.startswith("ref: "):
-        return head
-    branch = head.removeprefix("ref: ")
-    if (git / "commondir").exists():
-        git /= (git / "commondir").read_text().strip()
-    if (git / branch).is_file():
-        return (git / branch).read_text().strip()
-    packed = (git / "packed-refs").read_text().splitlines()
-    return next((row.split()[0] for row in packed if row.endswith(f" {branch}")), "")
+            rows = map(json.loads, read_user_text(run.tries).splitlines())
+            wide |= {str(row.get("node_id", row["id"])) for row in rows if "wide" in row}
+    return selection._replace(remembered=durations, wide=tuple(sorted(wide)))

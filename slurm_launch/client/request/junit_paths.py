@@ -1,8 +1,10 @@
 """Find the user's --junitxml before pytest runs, so that an old green file cannot outlive a run that breaks early."""
 
+import configparser
 import os
 import re
 import shlex
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -27,7 +29,7 @@ _CONFIG_FILES = {
 def find_junit_paths(command: Sequence[str], env: Mapping[str, str]) -> tuple[str, ...]:
     """As in pytest, the command line beats PYTEST_ADDOPTS, which beats the config's addopts."""
     words = list(_words_of(command))
-    paths = _paths_in(words) or _paths_in(_split(env.get("PYTEST_ADDOPTS", "")))
+    paths = _paths_in(words) or _paths_in([*words, *_split(env.get("PYTEST_ADDOPTS", ""))])
     if not paths and "cd" not in words:
         with suppress(UsageError, ValueError, OSError):  # pytest will say what is wrong with its config.
             paths = _paths_in(_addopts(words))
@@ -92,15 +94,11 @@ def _addopts(words: Sequence[str]) -> list[str]:
     if "--junit" not in text:
         return []
     if name.endswith(".toml"):
-        import tomllib
-
         table = tomllib.loads(text)
         for key in ("tool", "pytest", "ini_options"):
             table = table.get(key, table)
         addopts = table.get("addopts", "")
         return list(map(str, addopts)) if isinstance(addopts, list) else _split(str(addopts))
-    import configparser
-
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     with suppress(configparser.Error):
         parser.read_string(text)

@@ -2,19 +2,23 @@
 
 import os
 import re
+import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from slurm_launch.backends.sbatch import check_sbatch_path
-from slurm_launch.client.request.config import INLINE, Config, load_config, overlay
-from slurm_launch.client.request.earlier import current_commit, remembered_durations
+from slurm_launch.client.request.config import Config, overlay
+from slurm_launch.client.request.config_file import INLINE
+from slurm_launch.client.request.earlier import with_memory
 from slurm_launch.client.request.junit_paths import find_junit_paths
 from slurm_launch.client.request.roles import RolePlan, plan_roles
-from slurm_launch.client.request.selection import read_selection
+from slurm_launch.client.request.selection import check_platforms, read_selection
 from slurm_launch.core.options import Raw, Trait, opposite
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import ConfigOptions, JudgeMode, RoleOptions, RunOptions
+from slurm_launch.core.run_options import JudgeMode, RoleOptions, RunOptions
+from slurm_launch.core.secrets import Secrets
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
 from slurm_launch.rundir.spec import FORMAT, Backend, Role, RunInfo, Spec, block_layout, names_pytest
 
@@ -28,25 +32,28 @@ class Request(NamedTuple):
     inline_config: str = ""
 
 
-def configure(flags: Mapping[str, Raw], command: Sequence[str]) -> Config:
-    """The config, with the command line laid over it."""
-    where = ConfigOptions(flags)
-    config = load_config(where.config, where.profile)
-    return config._replace(
-        raw_options=overlay(config.raw_options, RunOptions.among(flags)), command=tuple(command) or config.command
-    )
-
-
 def own_job(config: Config, command: Sequence[str], without: Trait, changes: Mapping[str, Raw]) -> Request:
     """A job of our own. It takes the user's cluster settings, but has one role and does none of the user's work."""
     dropped = RunOptions.keys_with(without | Trait.RUN_ONLY | Trait.SHAPE)
     raw_options = overlay({key: raw for key, raw in config.raw_options.items() if key not in dropped}, changes)
-    request = resolve(config._replace(raw_options=raw_options, command=tuple(command), roles={}), {})
+    request = resolve(config._replace(raw_options=raw_options, command=tuple(command), roles={}, flags={}))
     return request._replace(info=request.info._replace(junit_paths=(), internal=True))
 
 
-def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
-    """`flags` are those of the command line, which the report repeats in its rerun commands."""
+def launcher_job(config: Config, words: Sequence[str], without: Trait, changes: Mapping[str, Raw]) -> Request:
+    """A job of our own whose command is slurm-launch itself. {logs} stands for a shared directory."""
+    if config.raw_options.get("ssh"):
+        raise UsageError("this command has no --ssh; run it on a machine that has Slurm")
+    ours = {"nodes": config.raw_options["nodes"], "ntasks-per-node": "1", "judge": "exit-code", "retries": "0"}
+    without |= Trait.NEEDS_PYTEST | Trait.JUDGED_ONLY
+    request = own_job(config, ["slurm-launch", words[0]], without, {**ours, **changes})
+    run = request.run
+    command = ("/bin/sh", str(run.launch_script), *(word.replace("{logs}", str(run.logs)) for word in words))
+    return request._replace(spec=request.spec._replace(judged=request.spec.judged._replace(command=command)))
+
+
+def resolve(config: Config) -> Request:
+    """Call it in the config's directory."""
     raw_options = _portable(config.raw_options) if config.raw_options.get("ssh") else dict(config.raw_options)
     if config.roles:
         roles = plan_roles(config.roles, raw_options, config.command, config.source)
@@ -54,31 +61,34 @@ def resolve(config: Config, flags: Mapping[str, Raw]) -> Request:
         roles = RolePlan(Role("tests", config.command, RoleOptions.among(raw_options)), (), {})
     else:
         raise UsageError("no command; write it after --, as in: slurm-launch run -N 2 -- pytest tests/")
-    request = request_for(raw_options, roles, rerun_flags(flags))
-    if not str(flags.get("config")).startswith(INLINE):
+    request = request_for(raw_options, roles, rerun_flags(config.flags))
+    if not str(config.flags.get("config")).startswith(INLINE):
         return request
-    rerun = rerun_flags({**flags, "config": str(request.run.inline_config)})
-    return request._replace(info=request.info._replace(rerun=rerun), inline_config=config.text)
+    rerun = rerun_flags({**config.flags, "config": str(request.run.inline_config)})
+    hidden = Secrets(request.spec.variables).hide_in_record(rerun)
+    return request._replace(info=request.info._replace(rerun=hidden), inline_config=config.text)
 
 
 def request_for(raw_options: Mapping[str, Raw], roles: RolePlan, rerun: tuple[str, ...]) -> Request:
     variables = RunOptions.keys_with(Trait.VARIABLES)  # Each role has its own.
     options = RunOptions({key: raw for key, raw in {**raw_options, **roles.allocation}.items() if key not in variables})
     judged, *services = (_with_env_resolved(role, options.seed) for role in (roles.judged, *roles.services))
-    words = [part for word in judged.command for part in re.split(r"[\s;&|()]+", word)]
-    judge = judged.options.judge or (JudgeMode.PYTEST if names_pytest(words) else JudgeMode.EXIT_CODE)
+    judge = _judge_of(judged, options)
     selection = read_selection(options, judged.command)
     if options.side_by_side:
-        selection = selection._replace(remembered=remembered_durations())
+        selection = with_memory(selection)
     run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
     run = RunDir(options.run_dir or os.path.join(DEFAULT_PARENT, run_id))
-    _check(options, [judged, *services], judge, run)
+    _check(options, [judged, *services], run)
     backend = _backend(options)
     env = {**os.environ, **dict(judged.options.env)}
+    interactive = os.isatty(0) and os.isatty(1) and not options.detach
+    spec = Spec(options.raw_options, judged, tuple(services), selection, os.urandom(24).hex(), interactive)
+    secrets = Secrets(spec.variables)
     info = RunInfo(
         FORMAT,
         run_id,
-        judged.command,
+        secrets.hide_in_record(judged.command),
         os.getcwd(),
         backend,
         judge,
@@ -87,19 +97,33 @@ def request_for(raw_options: Mapping[str, Raw], roles: RolePlan, rerun: tuple[st
         retries=options.retries if backend is Backend.SLURM else 0,
         min_passed=0 if options.only else options.min_passed,
         limits={key: str(options.raw_options[key]) for key in options.non_default(Trait.LIMIT)},
-        rerun=rerun,
+        rerun=secrets.hide_in_record(rerun),
         splits=selection.splits,
         group=selection.group,
         worlds=options.worlds,
         fail_on_flaky=options.fail_on_flaky,
         junit_paths=find_junit_paths(judged.command, env) if judge is JudgeMode.PYTEST else (),
         started=time.time(),
-        commit=current_commit(),
+        commit=_current_commit(),
+        may_run_pytest=judge is JudgeMode.EXIT_CODE and not judged.options.judge,
+        warnings=tuple(check_platforms(options)),
     )
-    interactive = os.isatty(0) and os.isatty(1) and not options.detach
-    return Request(
-        run, info, Spec(options.raw_options, judged, tuple(services), selection, os.urandom(24).hex(), interactive)
-    )
+    return Request(run, info, spec)
+
+
+def _judge_of(role: Role, options: RunOptions) -> JudgeMode:
+    needs_pytest = options.non_default(Trait.NEEDS_PYTEST)
+    if role.options.judge is JudgeMode.EXIT_CODE and needs_pytest:
+        raise UsageError(f"--{needs_pytest[0]} needs pytest, so it cannot be combined with --judge exit-code")
+    words = (part for word in role.command for part in re.split(r"[\s;&|()]+", word))
+    return role.options.judge or (JudgeMode.PYTEST if needs_pytest or names_pytest(words) else JudgeMode.EXIT_CODE)
+
+
+def _current_commit() -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        git = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        return subprocess.run(git, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=10).stdout.strip()
+    return ""
 
 
 def _backend(options: RunOptions) -> Backend:
@@ -109,7 +133,7 @@ def _backend(options: RunOptions) -> Backend:
 
 
 def _portable(raw_options: Mapping[str, Raw]) -> dict[str, Raw]:
-    """The working tree has another path on the far side of --ssh."""
+    """The working tree has another path on the remote machine of --ssh."""
     inside, portable = os.getcwd() + os.sep, dict(raw_options)
     for key in RunOptions.keys_with(Trait.FILE):
         match raw_options.get(key):
@@ -139,8 +163,8 @@ def _hash_seed(role: Role, sharded: bool) -> int:
 
 
 def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
-    """These are printed, so a variable is passed on by its name alone."""
-    once, secret = RunOptions.keys_with(Trait.NOT_IN_RERUN), RunOptions.keys_with(Trait.SECRET)
+    """These are public, so a variable is passed on by its name alone."""
+    once, secret = RunOptions.keys_with(Trait.NOT_IN_RERUN), RunOptions.keys_with(Trait.VARIABLES)
     words = []
     for key, raw in flags.items():
         if key in once:
@@ -154,7 +178,7 @@ def rerun_flags(flags: Mapping[str, Raw]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _check(options: RunOptions, roles: Sequence[Role], judge: JudgeMode, run: RunDir) -> None:
+def _check(options: RunOptions, roles: Sequence[Role], run: RunDir) -> None:
     if len(backends := options.non_default(Trait.BACKEND)) > 1:
         raise UsageError(f"--{backends[0]} cannot be combined with --{backends[1]}")
     if options.in_allocation and options.ssh:
@@ -165,8 +189,6 @@ def _check(options: RunOptions, roles: Sequence[Role], judge: JudgeMode, run: Ru
         block_layout(options)
     elif not options.ssh:
         check_sbatch_path(str(run.path))
-    if judge is not JudgeMode.PYTEST and (keys := options.non_default(Trait.NEEDS_PYTEST)):
-        raise UsageError(f"--{keys[0]} needs pytest; if the command runs it, add --judge pytest")
     for role in roles:
         own = role.options
         for path in own.input_files:

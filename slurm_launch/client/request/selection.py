@@ -5,17 +5,19 @@ import math
 from collections.abc import Sequence
 
 from slurm_launch.core.files import read_user_text
+from slurm_launch.core.names import name_some
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RunOptions
-from slurm_launch.core.testlist import Rule, parse_rules
+from slurm_launch.core.testlist import Rule, parse_rules, platforms_in
 from slurm_launch.rundir.spec import Selection
 
 _PYTEST_SPLIT = ("--splits", "--group", "--durations-path", "--splitting-algorithm", "--store-durations")
 
 
 def read_selection(options: RunOptions, command: Sequence[str]) -> Selection:
-    def rules(path: str, waives: bool) -> tuple[Rule, ...]:
-        return parse_rules(read_user_text(path), path, options.platform, waives=waives)
+    def rules(paths: Sequence[str], waives: bool) -> tuple[Rule, ...]:
+        files = (parse_rules(read_user_text(path), path, options.platform, waives=waives) for path in paths)
+        return tuple(rule for file in files for rule in file)
 
     if bool(options.splits) != bool(options.group):
         raise UsageError("--splits and --group go together")
@@ -26,12 +28,27 @@ def read_selection(options: RunOptions, command: Sequence[str]) -> Selection:
             raise UsageError(f"the command has pytest-split's {min(flags)}, and slurm-launch has --splits; choose one")
     return Selection(
         rules(options.test_list, waives=False) if options.test_list else None,
-        tuple(rule for path in options.waives for rule in rules(path, waives=True)),
+        rules(options.waives, waives=True),
         options.only,
         options.splits or 0,
         options.group or 0,
         read_durations(options.durations_path) if options.durations_path else {},
     )
+
+
+def check_platforms(options: RunOptions) -> list[str]:
+    """Refuse a platform that no line names, if a slip in it would drop listed tests. Otherwise return warnings."""
+    in_lists = [name for path in options.test_list for name in platforms_in(read_user_text(path))]
+    named = in_lists + [name for path in options.waives for name in platforms_in(read_user_text(path))]
+    warnings = []
+    for platform in options.platform:
+        if platform.casefold() not in map(str.casefold, named):
+            text = f"--platform {platform}: no line of a test list or of waives names it"
+            if in_lists:
+                advice = f"if it has no tests of its own, add the comment `# full:{platform}/` to the list"
+                raise UsageError(f"{text}; they name {name_some(named)}; {advice}")
+            warnings.append(text)
+    return warnings
 
 
 def read_durations(path: str) -> dict[str, float]:

@@ -1,6 +1,7 @@
-"""Commands on the far side, through the system's ssh and the user's own ssh config."""
+"""Commands on the remote machine, through the system's ssh and the user's own ssh config."""
 
 import os
+import pkgutil
 import select
 import shlex
 import subprocess
@@ -12,6 +13,7 @@ from typing import IO, NamedTuple
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.client.ssh import transfer
 from slurm_launch.client.ssh.relay import DIALOGUE_BEGINS, DIALOGUE_ENDS, PULSE, pass_on_typing
 from slurm_launch.core.clock import Deadline, Stopwatch, wait_until
 from slurm_launch.core.files import tail_of
@@ -19,24 +21,20 @@ from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 
 RECONNECT_TIMEOUT = 900.0
 _SSH_FAILED = 255
-_NO_PYTHON = (
-    126,
-    127,
-)  # A shell's statuses for a command that it cannot run. A Python that is too old gives the first.
-_NO_ACCESS = 77
-_GUARDED = """
-try:
-    exec({code!r})
-except PermissionError as error:
-    sys.stderr.write(str(error)); sys.exit({status})
-"""
+_NO_PYTHON = (126, 127)  # A shell's statuses for a command that it cannot run.
+# One line in old syntax, so that any login shell passes it on, and any Python can say that it is too old.
+_PROGRAM = (
+    "import sys; print({start!r}, flush=True); "
+    "sys.version_info < (3, 11) and (sys.stderr.write('this Python is too old'), sys.exit(126)); "
+    "exec({source!r})"
+)
 _CANCEL_TIMEOUT = 9.0
 # A login script may print anything, so a program's own output starts after this line.
 START = "--- slurm-launch ---"
 
 
 class Remote(NamedTuple):
-    """Where the far side is."""
+    """Where a run is on the remote machine."""
 
     host: str
     arguments: tuple[str, ...]
@@ -55,7 +53,7 @@ def _is_over(ssh: subprocess.Popen[bytes], errors: IO[bytes], abandoned: Callabl
 
 
 class Ssh:
-    """Runs the far side's Python, and outlasts lost connections."""
+    """Runs the remote Python, and outlasts lost connections."""
 
     def __init__(self, remote: Remote, console: Console, interrupts: Interrupts) -> None:
         self.remote = remote
@@ -77,7 +75,7 @@ class Ssh:
         after_cancel: float = _CANCEL_TIMEOUT,
         pulse: float | None = None,
     ) -> tuple[int, str]:
-        """Run the far side's Python, again after each lost connection, so it must be safe to repeat.
+        """Run the remote Python, again after each lost connection, so it must be safe to repeat.
 
         With `pulse`, it is sent a byte that often, to show that this side is still there, and what is typed to pdb.
         """
@@ -134,17 +132,18 @@ class Ssh:
             said = tail_of(errors.fileno()).replace(DIALOGUE_BEGINS, "").replace(DIALOGUE_ENDS, "")
             return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, said
 
-    def script(
-        self, code: str, *arguments: str, source: IO[bytes] | None = None, timeout: float = RECONNECT_TIMEOUT
+    def transfer(
+        self, *arguments: str, source: IO[bytes] | None = None, timeout: float = RECONNECT_TIMEOUT
     ) -> IO[bytes]:
-        """Run Python code there, and return a file at the start of what it wrote."""
+        """Run a function of transfer.py there, and return a file at the start of what it wrote."""
         sink = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the caller closes it
-        guarded = _GUARDED.format(code=code, status=_NO_ACCESS)
-        program = f"import os, sys; print({START!r}, flush=True); exec({guarded!r})"
-        status, errors = self.call(["-c", program, *arguments], source, sink, timeout)
+        code = pkgutil.get_data(transfer.__name__, "transfer.py")
+        status, errors = self.call(
+            ["-I", "-c", _PROGRAM.format(start=START, source=code), *arguments], source, sink, timeout
+        )
         if status:
             hint = "; name a Python 3.11 or newer there with --python" if status in _NO_PYTHON else ""
-            outcome = Outcome.USAGE_ERROR if hint or status == _NO_ACCESS else Outcome.INFRASTRUCTURE
+            outcome = Outcome.USAGE_ERROR if hint or status == os.EX_NOPERM else Outcome.INFRASTRUCTURE
             raise LaunchError(outcome, f"on {self.remote.host}: {errors.rpartition(chr(10))[2]}{hint}")
         sink.seek(0)
         while (line := sink.readline()) and not line.endswith(f"{START}\n".encode()):

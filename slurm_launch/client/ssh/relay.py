@@ -1,7 +1,7 @@
-"""What passes between the two clients of --ssh while the far one follows a run.
+"""What passes between the two clients of --ssh while the remote one follows a run.
 
-The near side writes to ssh's input: a NUL now and then, to show that it is there, and what the user types
-to pdb. The far side says on its standard error when pdb wants the keyboard, which ssh itself may need before.
+The local client writes to ssh's input: a NUL now and then, to show that it is there, and what the user types
+to pdb. The remote client says on its standard error when pdb wants the keyboard, which ssh itself may need before.
 """
 
 import os
@@ -16,16 +16,16 @@ PULSE = b"\0"
 DIALOGUE_BEGINS, DIALOGUE_ENDS = "\x0e", "\x0f"
 
 
-def pass_on_typing(far_input: IO[bytes], far_errors: IO[bytes]) -> None:
-    """On the near side. It never waits."""
-    said = tail_of(far_errors.fileno())
+def pass_on_typing(remote_input: IO[bytes], remote_errors: IO[bytes]) -> None:
+    """For the local client. It never waits."""
+    said = tail_of(remote_errors.fileno())
     if said.rfind(DIALOGUE_BEGINS) > said.rfind(DIALOGUE_ENDS) and select.select([0], [], [], 0)[0]:
         with suppress(OSError):
-            far_input.write(os.read(0, 4096) or b"continue all\n")
+            remote_input.write(os.read(0, 4096) or b"continue all\n")
 
 
-class NearSide:
-    """The near client, as the far one hears it."""
+class LocalClient:
+    """The local client, as the remote one hears it."""
 
     def __init__(self) -> None:
         self.keyboard, self._typing = os.pipe()

@@ -20,7 +20,7 @@ _IMAGE_VARIABLES = (
 
 
 def execute(words: Sequence[str]) -> Outcome:
-    raw_options, command = parse("exec", words, [ExecOptions], "-- COMMAND...")
+    raw_options, command = parse("exec", words, [ExecOptions])
     options, env = ExecOptions(raw_options), os.environ
     if not command:
         raise UsageError("no command; write it after --, as in: slurm-launch exec -- pytest tests/")

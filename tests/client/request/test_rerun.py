@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 from tests.site import junit_cases
 
@@ -18,6 +19,9 @@ def test_a_rerun_takes_what_failed_or_did_not_run_with_that_runs_options(local):
     first = local.run(
         "--env=TOKEN", "--mpi=none", "--", "pytest", "-x", shape=("-N2",), env={"TOKEN": "first"}, expect=1
     )
+    assert f"rerun: slurm-launch rerun {first.dir} --only 'test_it.py::test_broken[a b]'\n" in first.output
+    download = shutil.copytree(first.dir, local.dir / "download", ignore=shutil.ignore_patterns("private"))
+    assert "TOKEN is not set here" in local.tool("rerun", download, expect=4).output
     local.write("fixed", "")
     local.write("elsewhere/keep", "")
     again = f"cd elsewhere; slurm-launch rerun {first.dir} --run-dir ../.slurm-launch/second --test-timeout=77"

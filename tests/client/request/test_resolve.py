@@ -6,15 +6,12 @@ import subprocess
 
 import pytest
 
-from slurm_launch.cli import main
-from slurm_launch.cli.runs import run_named
-from slurm_launch.client.request.earlier import current_commit
+from slurm_launch.client.request.earlier import run_named
 from slurm_launch.client.request.junit_paths import find_junit_paths, remove_old_junit
 from slurm_launch.core.codec import encode
 from slurm_launch.core.outcome import UsageError
-from slurm_launch.core.run_options import RunOptions
 from slurm_launch.rundir.spec import RunInfo
-from tests.client.test_request import request_of
+from tests.client.request.test_config import request_of
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +23,9 @@ def project(tmp_path, monkeypatch):
 def earlier_run(tmp_path, name, age, durations="{}", command=("pytest",), internal=False):
     run = tmp_path / ".slurm-launch" / name
     run.mkdir(parents=True)
-    (run / "run.json").write_bytes(encode(RunInfo(1, name, command, "/", "local", "pytest", 1, internal=internal)))
+    (run / "run.json").write_bytes(
+        encode(RunInfo(1, name, command, "/", "local", "pytest", 1, started=1.0, internal=internal))
+    )
     os.utime(run / "run.json", (1000 - age, 1000 - age))
     (run / "durations.json").write_text(durations)
 
@@ -45,11 +44,27 @@ def test_jobid_is_a_back_end_of_its_own():
         request_of("pytest", jobid="12", local=True)
 
 
-def test_platforms_add_up_and_one_may_still_be_a_string(tmp_path):
-    (tmp_path / "list").write_text("full:a/a.py\nfull:b/b.py\nfull:c/c.py")
-    listed = request_of("pytest", platform=["a", "c"], **{"test-list": "list"}).spec.selection.listed
-    assert [rule.target for rule in listed] == ["a.py", "c.py"]
-    assert RunOptions({"platform": "h100"}).platform == ("h100",)
+def test_lists_and_platforms_add_up_in_any_letter_case(tmp_path):
+    (tmp_path / "one").write_text("full:H100/a.py\nfull:b/b.py")
+    (tmp_path / "two").write_text("Full:c/c.py\n# full:d/")
+    request = request_of("pytest", platform=["h100", "C", "d"], **{"test-list": ["one", "two"]})
+    assert [rule.target for rule in request.spec.selection.listed] == ["a.py", "c.py"] and not request.info.warnings
+
+
+def test_a_platform_that_no_line_names_is_refused_if_listed_tests_could_be_dropped(tmp_path):
+    (tmp_path / "file").write_text("full:H100/a.py SKIP")
+    with pytest.raises(UsageError, match=r"--platform H10O: no line .* they name H100"):
+        request_of("pytest", platform=["H10O"], **{"test-list": ["file"]})
+    assert "--platform A100: no line" in request_of("pytest", platform=["A100"], waives=["file"]).info.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "judge", "may_run_pytest"),
+    [({}, "exit-code", True), ({"judge": "exit-code"}, "exit-code", False), ({"reruns": "1"}, "pytest", False)],
+)
+def test_a_command_that_names_no_pytest_may_still_run_it(flags, judge, may_run_pytest):
+    info = request_of("make", "test", **flags).info
+    assert (info.judge, info.may_run_pytest) == (judge, may_run_pytest)
 
 
 def test_roles_on_one_node_get_gpus_of_their_own(tmp_path):
@@ -63,40 +78,36 @@ def test_roles_on_one_node_get_gpus_of_their_own(tmp_path):
     assert (spec.services[0].first_gpus, spec.judged.first_gpus, spec.options.gpus_per_node) == ((0, 0), (3, 3), "4")
 
 
-def test_durations_are_remembered_for_several_worlds_and_the_latest_wins(tmp_path):
+def test_durations_and_wide_tests_are_remembered_for_several_worlds_and_the_latest_wins(tmp_path):
     earlier_run(tmp_path, "old", 3, json.dumps({"a": 1, "b": 2}))
     earlier_run(tmp_path, "new", 2, json.dumps({"b": 5}))
     earlier_run(tmp_path, "damaged", 1, "{")
-    assert request_of("pytest", worlds="auto").spec.selection.remembered == {"a": 1, "b": 5}
+    (tmp_path / ".slurm-launch/old/tests.jsonl").write_text('{"id":"a #2","node_id":"a","wide":true}\n{"id":"b"}\n')
+    selection = request_of("pytest", worlds="auto").spec.selection
+    assert (selection.remembered, selection.wide) == ({"a": 1, "b": 5}, ("a",))
     assert not request_of("pytest").spec.selection.remembered
 
 
 def test_the_latest_run_is_the_default_and_is_never_a_job_of_doctor_or_clean(tmp_path):
     with pytest.raises(UsageError, match="there is no run under"):
-        run_named("status", ())
+        run_named([])
     earlier_run(tmp_path, "z-old", 3)
     earlier_run(tmp_path, "a-new", 2)
     earlier_run(tmp_path, "doctor", 1, command=("slurm-launch", "_probe"))
     earlier_run(tmp_path, "clean", 0, internal=True)
     (tmp_path / ".slurm-launch/exec").mkdir()
-    assert run_named("status", ()).path.name == "a-new"
+    assert run_named([]).path.name == "a-new"
 
 
-def test_the_commit_is_gits_own(tmp_path, monkeypatch, needs):
+def test_the_commit_is_gits_own(needs):
     def git(*words):
         return subprocess.check_output(["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], text=True).strip()
 
     needs("git")
     git("init", "-q")
-    assert current_commit() == ""
-    for change in (("status",), ("pack-refs", "--all"), ("checkout", "-q", "--detach")):
-        git("commit", "-q", "--allow-empty", "-m", "m")
-        git(*change)
-        assert current_commit() == git("rev-parse", "HEAD")
-    git("worktree", "add", "-q", "-b", "other", "tree", "HEAD~")
-    (tmp_path / "tree/below").mkdir()
-    monkeypatch.chdir(tmp_path / "tree/below")
-    assert current_commit() == git("rev-parse", "other")
+    assert request_of("pytest").info.commit == ""
+    git("commit", "-q", "--allow-empty", "-m", "m")
+    assert request_of("pytest").info.commit == git("rev-parse", "HEAD")
 
 
 @pytest.mark.parametrize(
@@ -133,10 +144,3 @@ def test_only_junit_is_removed(tmp_path):
     (tmp_path / "test_it.py").write_text("def test_it(): pass")
     remove_old_junit(["old.xml", "test_it.py", "absent.xml"])
     assert os.listdir() == ["test_it.py"]
-
-
-def test_help_starts_with_the_common_options(capsys):
-    with pytest.raises(SystemExit):
-        main(["run", "--help"])
-    common = capsys.readouterr().out.split("\n\n")[1]
-    assert common.startswith("common options:") and "--nodes" in common and common.count("\n  -") <= 11

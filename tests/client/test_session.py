@@ -95,7 +95,7 @@ def test_an_idle_client_is_quiet_and_keeps_its_lease(local, monkeypatch):
         watcher = RunWatcher(RunDir(run.dir), Console(quiet=True), Interrupts())
         watcher.attempt = watcher.run.attempt(1)
         while now[0] < 105:
-            watcher.look()
+            watcher.refresh()
             watcher.pause(0.02)
     local.write("go", "")
     local.tool("attach")

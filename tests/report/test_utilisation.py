@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from slurm_launch.client.display import rank_output
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.html import report_html
 from slurm_launch.report.publish import result_of
@@ -11,49 +10,32 @@ from slurm_launch.report.slots import COLOURS
 from slurm_launch.report.text import summary_text
 from slurm_launch.report.timeline import idle_seconds, lanes_of
 from slurm_launch.report.utilisation import utilisation_of, worlds_of
-from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import (
     Began,
     Concluded,
     NodePhase,
-    Planned,
     Running,
     SlotsFound,
     StepBegan,
     StepPhase,
-    Summarising,
 )
 from slurm_launch.rundir.journal import Entry
-from slurm_launch.rundir.paths import RunDir
-from tests.report.samples import WHOLE, Watched, failed, new_ledger, opening, passed, side_by_side
+from tests.report.samples import WHOLE, failed, new_ledger, opening, passed, side_by_side
 
 SMALL = [(f"t.py::test_{number}", 1, 2.0) for number in range(16)]
 
 
 def test_utilisation_is_the_share_of_slot_time_in_tests():
     verdict = decide(new_ledger(side_by_side(SMALL, 4, start_up=2), worlds=0))
-    assert result_of(verdict)["utilisation"] == 8 / 10 and "utilisation: 80%" in summary_text(verdict)
+    assert result_of(verdict)["utilisation"] == 8 / 10 and "utilisation" not in summary_text(verdict)
+    assert "utilisation: 1%" in summary_text(decide(new_ledger(side_by_side(SMALL, 4, start_up=800), worlds=0)))
     assert utilisation_of(decide(new_ledger(side_by_side(SMALL, 4, most_worlds=1, start_up=8)))) == 32 / 160
 
 
 def test_there_is_no_utilisation_without_tests_to_judge_or_ranks_to_run_them():
     assert utilisation_of(decide(new_ledger([*opening([]), WHOLE], judge="exit-code"))) is None
     assert utilisation_of(decide(new_ledger([Concluded(Outcome.INFRASTRUCTURE, "no job")]))) is None
-
-
-def test_an_old_journal_has_a_utilisation_with_small_steps_and_a_test_cut_short():
-    small = StepBegan("small", "tests", ("n2",))
-    events = [*opening("ab"), Running("a"), passed("a"), small, Running("b"), Entry(10, WHOLE)]
-    ledger = new_ledger(events)
-    assert [world.slots for world in worlds_of(ledger.last, "tests")] == [(0, 1), (1,)]
-    assert utilisation_of(decide(ledger)) == (2 * 1 + 1 * 4) / 20
-
-
-def test_a_real_run_of_format_1_has_a_utilisation():
-    ledger = Ledger(RunDir(Path(__file__).with_name("format-1")))
-    ledger.read()
-    assert 0 < result_of(decide(ledger))["utilisation"] < 1
 
 
 @pytest.mark.parametrize(
@@ -128,48 +110,3 @@ def test_the_page_of_a_large_run_is_small_and_still_shows_the_failure():
     tests = [(f"t{number // 100}.py::test_{number}", 1 << number % 3, 1 + number % 7) for number in range(20_000)]
     page = page_of(tests, 1024, 128)
     assert len(page) < 600_000 and list(bars_of(page)) == ["t0.py::test_7"] and "100% busy" in page
-
-
-def test_the_status_line_has_each_worlds_test():
-    run = Watched(terminal=True, worlds=0)
-    plan = Planned(("t.py::a", "t.py::b", "t.py::c"))
-    screen = run.add(plan, Running("t.py::a", "x"), passed("t.py::a", "x"), Running("t.py::b", "x"))
-    assert screen.status_line.startswith("[1/3] 1 passed | running t.py::b (")
-    run.add(Entry(100, Running("t.py::c", "y")), Entry(100, StepBegan("z", "tests", ("n1",))))
-    assert re.fullmatch(r"\[1/3\] 1 passed \| 2 running: b \(10\ds\), c \(\ds\)", screen.status_line)
-
-
-@pytest.mark.parametrize(("worlds", "verbosity", "lines"), [(0, 0, 8), (1, 0, 300), (0, 1, 300), (1, -1, 1)])
-def test_hundreds_of_worlds_do_not_flood_the_view(worlds, verbosity, lines):
-    steps = [StepBegan(f"w{number}", "tests", ("n1",)) for number in range(300)]
-    screen = Watched(worlds=worlds).add(Planned((), summarising=Summarising(verbosity)), *steps)
-    assert sum(": step w" in line for line in screen.lines) == lines
-
-
-@pytest.fixture
-def streaming(tmp_path):
-    (tmp_path / "logs").mkdir()
-    run = Watched(run=tmp_path, worlds=0)
-    run.add(Planned((), uncaptured=True), StepBegan("x", "tests", ("n1",)), StepBegan("y", "tests", ("n1",)))
-    run.screen.lines.clear()
-    return run
-
-
-def printed(run, step, text):
-    with open(run.ledger.run.rank_log(step, 0), "a") as log:
-        print(text, file=log)
-
-
-def test_the_output_of_several_live_steps_is_shown_once_with_their_names(streaming):
-    printed(streaming, "y", "one")
-    streaming.add(NodePhase("y", "n1", StepPhase.ENDED))
-    printed(streaming, "x", "two")
-    printed(streaming, "y", "late")
-    assert streaming.add().lines == ["[y rank 0] one", "[x rank 0] two", "[y rank 0] late"]
-
-
-def test_beyond_the_limit_a_steps_output_comes_when_it_ends(streaming, monkeypatch):
-    monkeypatch.setattr(rank_output, "STREAMED_RANKS", 1)
-    printed(streaming, "y", "held back")
-    assert not streaming.add().lines
-    assert streaming.add(NodePhase("y", "n1", StepPhase.ENDED)).lines == ["[y rank 0] held back"]

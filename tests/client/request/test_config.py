@@ -1,11 +1,14 @@
 """Config, profiles, flags and roles: all that is settled before anything is submitted."""
 
 import base64
+from contextlib import chdir
 
 import pytest
 
 from slurm_launch.cli import main
-from slurm_launch.client.request.resolve import configure, resolve
+from slurm_launch.client.request.config import configure
+from slurm_launch.client.request.resolve import resolve
+from slurm_launch.core.outcome import UsageError
 
 CONFIG = """
 [tool.slurm-launch]
@@ -27,7 +30,9 @@ def project(tmp_path, monkeypatch):
 
 
 def request_of(*command, **flags):
-    return resolve(configure(flags, command), flags)
+    config = configure(flags, command)
+    with chdir(config.directory):
+        return resolve(config)
 
 
 @pytest.mark.parametrize("form", ["pyproject", "file", "inline"])
@@ -91,6 +96,9 @@ def test_the_allocation_follows_from_the_roles(tmp_path):
         ("install = [1]", "install must be a list of strings"),
         ("nodes = \n", "line 1"),
         ("roles = 3", "roles must be a table"),
+        ("nodes = '4-2'", "is not MIN-MAX"),
+        ("judge = 'exit-code'\nreruns = 1", "--reruns needs pytest"),
+        ("nodes = 2\n[tool.slurm-launch]", "nodes is not read there"),
         ("splits = 2", "--splits and --group go together"),
         ("local = true\nnodes = 3\nntasks = 2", "cannot place 2 ranks on 3 nodes"),
         (
@@ -131,3 +139,53 @@ def test_a_profile_adds_to_a_roles_variables(tmp_path):
     )
     request = request_of(config="ci.toml", profile="night")
     assert dict(request.spec.judged.options.env) == {"A": "1", "B": "2", "C": "2"}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "tool.slurm_launch",
+        "Tool.Slurm-Launch",
+        "slurm-launch",
+        "tools.slurm-launch",
+        "tool.slurm-lanuch",
+        "tool.pytest.slurm-launch",
+        '"tool.slurm-launch"',
+    ],
+)
+def test_a_table_that_is_misspelt_or_misplaced_is_refused(tmp_path, table):
+    (tmp_path / "pyproject.toml").write_text(f"[{table}]\nnodes = 2")
+    with pytest.raises(UsageError, match=r"is not read; write \[tool.slurm-launch\]"):
+        request_of("pytest")
+
+
+def test_a_dependency_on_us_is_no_config_and_an_ini_section_is_refused(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.poetry.dependencies]\nslurm-launch = {version = "1", python = "3"}')
+    assert request_of("pytest").spec.options.raw_options == {}
+    (tmp_path / "setup.cfg").write_text("[tool:slurm-launch]\nnodes = 2")
+    with pytest.raises(UsageError, match=r"setup\.cfg is not read"):
+        request_of("pytest")
+
+
+def test_from_a_subdirectory_the_config_and_the_flags_each_keep_their_own_paths(local):
+    local.write(
+        "pyproject.toml",
+        '[tool.slurm-launch]\nnodes = 2\nlocal = true\nmpi = "none"\nsource = "env.sh"\ninstall = "test -e env.sh"',
+    )
+    local.write("env.sh", "export FROM=config")
+    local.write("tests/pyproject.toml", "[project]")
+    local.write("tests/all.txt", ".")
+    local.write("tests/none.txt", "")
+    test = "def test_it(): assert os.environ['SLURM_LAUNCH_WORLD_SIZE'] + os.environ['FROM'] + open('answer').read() == '2config!'"
+    local.plain_tests(test, "tests/test_it.py")
+
+    def in_tests(command):
+        return local.spawn("sh", "-c", f"cd tests; slurm-launch {command}")
+
+    in_tests(
+        "run --test-list all.txt --test-list none.txt --prepare 'touch answer' -- pytest --junitxml=mine.xml"
+    ).wait(1)
+    assert "1 passed" in in_tests("rerun --prepare 'printf ! >answer' --run-dir again").wait(0).output
+    assert (local.dir / "tests/again/result.json").exists() and [*local.dir.rglob("mine.xml")] == [
+        local.dir / "tests/mine.xml"
+    ]

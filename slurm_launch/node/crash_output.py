@@ -5,7 +5,7 @@ import os
 from slurm_launch.core.files import tail, tail_of
 from slurm_launch.core.protocol import Snapshot
 
-_STACK_BYTES = 16000
+STACK_BYTES = 16000
 
 
 class CrashOutput:
@@ -23,19 +23,9 @@ class CrashOutput:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def stack_size(self) -> int:
-        return os.fstat(self.descriptors[0]).st_size if self.descriptors else 0
-
-    def take_stack(self) -> str:
-        """Empties the file, so that a later crash is not taken for this dump. Writers append."""
-        if not self.descriptors:
-            return ""
-        stack = tail_of(self.descriptors[0], _STACK_BYTES)
-        os.ftruncate(self.descriptors[0], 0)
-        return stack
-
     def output(self) -> str:
         return "\n".join(filter(None, map(tail_of, self.descriptors[1:]))) or tail(self._log, 2000)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.take_stack(), self.output())
+        stack = tail_of(self.descriptors[0], STACK_BYTES) if self.descriptors else ""
+        return Snapshot(stack, self.output())

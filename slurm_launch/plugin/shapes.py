@@ -40,7 +40,7 @@ def _is_torch_class(cls: type) -> bool:
     return any(base.__name__ in _TORCH_CLASSES and base.__module__.startswith("torch.") for base in cls.__mro__)
 
 
-def starts_own_ranks(cls: type) -> bool:
+def spawns_its_methods(cls: type) -> bool:
     """Its methods run in processes that PyTorch's or DeepSpeed's base class starts."""
     return getattr(cls, "is_dist_test", False) is True or _is_torch_class(cls)
 
@@ -106,6 +106,17 @@ def _marked_devices(item: pytest.Item) -> int:
     return max(size for size in sizes if type(size) is int)
 
 
+_DEVICE_READERS = (_torch_devices, _deepspeed_devices, _marked_devices)
+
+
+def starts_ranks(item: pytest.Item) -> bool:
+    """Called before every test, so the common answer is quick."""
+    marks = list(item.iter_markers())
+    if any(mark.name in ("launch", "isolate") and {"slots", "gpus", "resources"} & set(mark.kwargs) for mark in marks):
+        return True
+    return bool((marks or class_of(item)) and _first(_DEVICE_READERS, item))
+
+
 def _composer_size(item: pytest.Item) -> int:
     mark = item.get_closest_marker("world_size")
     size = mark.args[0] if mark and mark.args else 1
@@ -155,7 +166,7 @@ class ShapeReader:
         self._collected = list(collected)
         self._mpi_pytest = getattr(config.pluginmanager.get_plugin("mpi-pytest"), "_plugin_in_use", False)
         self._isolate_mpi = hasattr(config.option, "no_mpi_isolation")
-        self._device_readers = [_torch_devices, _deepspeed_devices, _marked_devices]
+        self._device_readers = list(_DEVICE_READERS)
         self._isolate = None
         if hasattr(module := config.pluginmanager.get_plugin("pytest_isolate"), "allocate_resources"):
             self._isolate = _PytestIsolate(config, module)

@@ -7,12 +7,27 @@ import fcntl
 import os
 import signal
 import tempfile
+import zipimport
+from contextlib import suppress
+from typing import Any
 
 import pytest
 
 from .channel import Channel, HookWrapper, real
+from .shapes import starts_ranks
 
 STACK_SIGNAL = signal.SIGRTMAX - 7  # As in core/processes.py.
+_HOOK = os.path.join(__file__.rsplit("/", 3)[0], "stack-hook.zip")  # Beside the archive that holds this package.
+
+
+def _nameless_file(purpose: str) -> int:
+    """The rank's parent finds it in /proc, where its former name shows."""
+    name = f"slurm-launch-{purpose}-{os.getpid()}-"
+    if hasattr(os, "memfd_create"):  # Memory stays writable when /tmp is full.
+        return os.memfd_create(name)
+    descriptor, path = tempfile.mkstemp(prefix=name)
+    os.unlink(path)
+    return descriptor
 
 
 def _file_of(descriptor: int) -> tuple[int, int]:
@@ -29,17 +44,49 @@ class StackFile:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.log = os.dup(1)
-        if hasattr(os, "memfd_create"):  # Memory stays writable when /tmp is full.
-            self._descriptor = os.memfd_create("stack")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self._descriptor = os.dup(file.fileno())
+        self._descriptor = _nameless_file("stack")
+        self._failure: int | None = None  # Open from a test's failure until the next test.
+        self._watches_torch = False
         fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_APPEND)
         self._capture_shared = False
         self.claim_signal()
         faulthandler.enable(self._descriptor)
-        os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # A child's crash is not this rank's.
+        os.register_at_fork(after_in_child=self._leave_rank)
         channel.share([self._descriptor])
+        if "MASTER_ADDR" in os.environ:
+            self._watch_torch()
+
+    def _leave_rank(self) -> None:
+        """A forked child's crash and stack are not this rank's."""
+        faulthandler.enable(2)
+        with suppress(Exception):  # A test may have mocked `os`.
+            self._descriptor = _nameless_file("stack")
+            self.claim_signal()
+
+    def _watch_torch(self) -> None:
+        if not self._watches_torch:
+            self._watches_torch = True
+            hook: dict[str, Any] = {"__name__": "stack_hook"}
+            exec(zipimport.zipimporter(_HOOK).get_code("sitecustomize"), hook)
+            hook["TorchWatch"]()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """The environment is left as it was until a test starts ranks, which need the hook to give their stacks."""
+        if self._failure is not None:
+            real.close(self._failure)
+            self._failure = None
+        if starts_ranks(item) and _HOOK not in (path := os.environ.get("PYTHONPATH", "")):
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (_HOOK, path)))
+        if "torch" in real.modules:
+            self._watch_torch()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and self._failure is None:
+            message = getattr(getattr(report.longrepr, "reprcrash", None), "message", "") or report.longreprtext
+            with suppress(Exception):  # A test may have mocked `os`.
+                self._failure = _nameless_file("failure")
+                real.write(self._failure, (message[:1000] or "failed").encode(errors="replace"))
 
     def claim_signal(self) -> None:
         """Again before each test, in case a library has taken it."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from .shapes import class_of, fixtures_of, starts_own_ranks
+from .shapes import class_of, fixtures_of, spawns_its_methods
 
 _CONTAINERS = (list, dict, set, deque, SimpleNamespace)
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
@@ -140,7 +140,7 @@ class _ModuleState:
         self._stateful: dict[type, bool] = {}
         for cls in dict.fromkeys(filter(None, map(class_of, tests))):
             methods = self._functions(pair for base in reversed(cls.__mro__) for pair in vars(base).items())
-            self._stateful[cls] = not starts_own_ranks(cls) and self._keeps_state(cls, methods)
+            self._stateful[cls] = not spawns_its_methods(cls) and self._keeps_state(cls, methods)
         codes = set(filter(None, (_code_of(item.function) for item in tests)))
         reached = {code: self._with_helpers(code) for code in codes}
         everything = set().union(*reached.values())
@@ -152,7 +152,7 @@ class _ModuleState:
 
     def touched_by(self, item: pytest.Function) -> Iterator[Hashable]:
         cls = class_of(item)
-        if cls and starts_own_ranks(cls):
+        if cls and spawns_its_methods(cls):
             return
         if self._stateful.get(cls) or item.get_closest_marker("incremental"):
             yield item.parent

@@ -1,19 +1,28 @@
-"""Find out where a rank that still runs is, without disturbing it."""
+"""Find out where a rank that still runs is, and the processes that it has started, without disturbing them."""
 
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from slurm_launch.core import processes
 from slurm_launch.core.clock import Deadline, wait_until
-from slurm_launch.core.protocol import Snapshot
-from slurm_launch.node.crash_output import CrashOutput
+from slurm_launch.core.codec import decode
+from slurm_launch.core.files import tail
+from slurm_launch.core.protocol import Child, Snapshot, TorchState
+from slurm_launch.node.crash_output import STACK_BYTES, CrashOutput
 
+_QUICK_ANSWER, _THOROUGH_ANSWER = 0.8, 2.5  # Seconds for a process's stack, and again for its flight recorder.
 _SPY_SECONDS = 8.0  # For all processes of one rank.
-_MAX_CHILDREN = 8
+_SPIES = 4  # At once. One that reads PyTorch's symbols takes much memory.
+_MAX_CHILDREN = 128
 _MAX_TEXT = 12000
+_MAX_CHILD_TEXT = 5000
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _NO_SPY = "For native frames, and stacks of child processes, put py-spy on the ranks' PATH: pip install py-spy."
 _NATIVE_CALL = re.compile(r"^\s+P?(MPI_[A-Z][a-z0-9_]+|nccl[A-Z]\w+) \(", re.MULTILINE)
 
@@ -23,37 +32,101 @@ def snapshot_of(pytest_pid: int, command_pid: int, crash_output: CrashOutput, th
     family = processes.descendants(os.getpid())
     main = pytest_pid if pytest_pid in family else command_pid
     ancestors = processes.ancestors(main)
-    others = [pid for pid in family if pid != main and pid not in ancestors]
-    stack = _python_stack(main, crash_output)
+    others = [pid for pid in family if pid != main and pid not in ancestors][:_MAX_CHILDREN]
+    pids = [main, *others]
+    seconds = _THOROUGH_ANSWER if thorough else _QUICK_ANSWER
+    with ThreadPoolExecutor(len(pids)) as pool:
+        stacks = dict(zip(pids, pool.map(lambda pid: _python_stack(pid, seconds), pids), strict=True))
+        states = dict(zip(pids, pool.map(lambda pid: _torch_state(pid, seconds), pids), strict=True))
     spy = _Spy(main, thorough)
-    native = spy.dump(main)
-    children = []
-    for pid in others[:_MAX_CHILDREN]:
-        frames = spy.dump(pid) or _python_stack(pid, crash_output)
-        children.append(f"$ {processes.command_line(pid)}\n{frames}".rstrip())
-    if len(others) > _MAX_CHILDREN:
-        children.append(f"and {len(others) - _MAX_CHILDREN} more")
-    if not (stack or native) and main in family:
-        stack = f"$ {processes.command_line(main)}"
-    calls = _NATIVE_CALL.findall(native.partition("\nThread ")[0])
-    call = calls[-1] if calls else ""
-    return Snapshot(stack, crash_output.output(), native, call, "\n\n".join(children)[: 4 * _MAX_TEXT], spy.advice)
+    with ThreadPoolExecutor(_SPIES) as pool:
+        # Native frames can take seconds for each process, so the Python frames that are still missing come first.
+        missing = [pid for pid in others if not stacks[pid]]
+        stacks.update(zip(missing, pool.map(spy.dump, missing), strict=True))
+        natives = dict(zip(pids, pool.map(lambda pid: spy.dump(pid, "--native"), pids), strict=True))
+    if not (stacks[main] or natives[main]) and main in family:
+        stacks[main] = f"$ {processes.command_line(main)}"
+    parents = {pid: next(iter(processes.ancestors(pid)), 0) for pid in others}
+    launched = _launchers_ranks(parents)
+    children = tuple(
+        Child(
+            command=processes.command_line(pid),
+            parent=parents[pid],
+            rank=states[pid].rank if states[pid].rank >= 0 else launched.get(pid, -1),
+            stack=stacks[pid][-_MAX_CHILD_TEXT:],
+            native=natives[pid][:_MAX_CHILD_TEXT],
+            native_call=_native_call(natives[pid]),
+            torch=states[pid],
+        )
+        for pid in others
+    )
+    return Snapshot(
+        stack=stacks[main],
+        output=crash_output.output(),
+        native=natives[main],
+        native_call=_native_call(natives[main]),
+        torch=states[main],
+        failure="".join(map(tail, _open_files(main, "failure"))),
+        children=children,
+        advice=spy.advice,
+    )
 
 
-def _python_stack(pid: int, crash_output: CrashOutput) -> str:
+def _open_files(pid: int, purpose: str) -> list[str]:
+    """Paths to the nameless files that the plugin or the stack hook has made in that very process."""
+    found = []
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as entries:
+        for entry in entries:
+            with suppress(OSError):
+                if f"slurm-launch-{purpose}-{pid}-" in os.readlink(entry):
+                    found.append(entry.path)
+    return found
+
+
+def _python_stack(pid: int, seconds: float) -> str:
     """Through faulthandler, which answers even while the GIL is held."""
-    if not (crash_output.descriptors and processes.catches(pid, processes.STACK_SIGNAL)):
+    paths = _open_files(pid, "stack")  # One for each pytest session.
+    if not (paths and processes.catches(pid, processes.STACK_SIGNAL)):
         return ""
     sizes = [0]
 
     def written() -> bool:
-        sizes.append(crash_output.stack_size())
+        sizes.append(sum(map(os.path.getsize, paths)))
         return 0 < sizes[-1] == sizes[-2]
 
     with suppress(OSError):
         os.kill(pid, processes.STACK_SIGNAL)
-        wait_until(written, 1.0, interval=0.03)
-    return crash_output.take_stack()
+        wait_until(written, seconds, interval=0.05)
+        stack = "".join(tail(path, STACK_BYTES) for path in paths)
+        for path in paths:
+            os.truncate(path, 0)  # So that a later crash is not taken for this dump. Writers append.
+        return stack
+    return ""
+
+
+def _torch_state(pid: int, seconds: float) -> TorchState:
+    """From the stack hook's thread, which a process has once it has made a process group."""
+    with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(seconds)
+        line.connect(f"\0slurm-launch-torch-{os.stat('/proc/self/ns/pid').st_ino}-{pid}")
+        return decode(TorchState, json.loads(b"".join(iter(lambda: line.recv(65536), b""))))
+    return TorchState()
+
+
+def _launchers_ranks(parents: dict[int, int]) -> dict[int, int]:
+    """The ranks that torchrun or mpiexec has given. A value that siblings share is only inherited."""
+    ranks: dict[int, int] = {}
+    for name in _RANK_VARIABLES:
+        values = {pid: value for pid in parents if (value := processes.variable(pid, name)).isdecimal()}
+        for pid, value in values.items():
+            if any(parents[other] == parents[pid] and values[other] != value for other in values):
+                ranks.setdefault(pid, int(value))
+    return ranks
+
+
+def _native_call(frames: str) -> str:
+    calls: list[str] = _NATIVE_CALL.findall(frames.partition("\nThread ")[0])
+    return calls[-1] if calls else ""
 
 
 class _Spy:
@@ -64,10 +137,10 @@ class _Spy:
         self._deadline = Deadline(_SPY_SECONDS)
         self.advice = _NO_SPY if wanted and not self._program else ""
 
-    def dump(self, pid: int) -> str:
+    def dump(self, pid: int, *options: str) -> str:
         if not self._program or self._deadline.passed:
             return ""
-        argv = [self._program, "dump", "--native", "--pid", str(pid)]
+        argv = [self._program, "dump", *options, "--pid", str(pid)]
         try:
             reply = subprocess.run(argv, capture_output=True, errors="replace", timeout=self._deadline.left)
         except (subprocess.TimeoutExpired, OSError):

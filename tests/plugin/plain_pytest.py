@@ -10,7 +10,7 @@ from tests import supplies
 
 
 def torch_bin():
-    return supplies.suite_with("torch==2.13.0", "numpy", "expecttest", "py-spy")
+    return supplies.suite_with("torch==2.13.0", "numpy", "expecttest")
 
 
 def start(directory, files, *words, bin=None, **env):

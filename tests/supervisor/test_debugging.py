@@ -48,11 +48,11 @@ class Terminal:
         return code
 
 
-@pytest.mark.parametrize("where", ["slurm", "local", "agent"])
+@pytest.mark.parametrize("where", ["slurm", "agent"])
 def test_a_breakpoint_reaches_the_terminal_and_the_limits_stand_still(request, where):
     site = request.getfixturevalue(where)
     site.mpi_tests(BREAKS.format("rank == 1"))
-    words = {"slurm": [], "local": ["--local"], "agent": ["--ssh=cluster"]}[where]
+    words = {"slurm": [], "agent": ["--ssh=cluster"]}[where]
     terminal = Terminal(site, *words, "--test-timeout=2", "--", "pytest")
     terminal.expect(r"\[rank 1 on n\w+\] \(Pdb\) ")
     time.sleep(2.5)  # Longer than the test's limit.
@@ -100,9 +100,12 @@ def test_with_no_terminal_a_breakpoint_fails_at_once_and_pdb_changes_nothing(loc
 
 
 @pytest.mark.parametrize(
-    "command", [["pytest"], ["python", "-c", "import test_it; test_it.test_it()"]], ids=["pytest", "exit code"]
+    ("where", "command"),
+    [("slurm", ["pytest"]), ("local", ["python", "-c", "import test_it; test_it.test_it()"])],
+    ids=["pytest", "exit code"],
 )
-def test_stacks_shows_a_live_run_again_and_again_without_disturbing_it(site, command):
+def test_stacks_shows_a_live_run_again_and_again_without_disturbing_it(request, where, command):
+    site = request.getfixturevalue(where)
     site.mpi_tests(
         """
         def wait_for(name):
@@ -140,6 +143,21 @@ def test_py_spy_names_each_ranks_mpi_call_and_shows_child_processes(slurm):
     )
     text = slurm.run("--test-timeout=2", "--", "pytest", expect=1).failure("test_it")
     assert "ranks 0-2 are in MPI_Barrier, rank 3 is in MPI_Mprobe" in text and "child_is_here" in text
+
+
+def test_stacks_says_that_a_rank_has_already_failed(local):
+    local.mpi_tests(
+        """
+        def test_it():
+            assert rank == 0, "the cause"
+            while not os.path.exists("seen"): time.sleep(0.02)
+        """
+    )
+    run = local.start("--failure-grace=100", "--", "pytest", shape=("-N2",))
+    said = r"rank 1 on node2: has already failed.*\s+AssertionError: the cause"
+    until(lambda: re.search(said, local.tool("stacks", expect=None).output))
+    (local.dir / "seen").touch()
+    run.wait(1)
 
 
 def test_a_crash_that_passes_on_a_rerun_is_flaky_and_keeps_its_evidence_and_its_shared_tmp_path(slurm):

@@ -4,6 +4,35 @@ from slurm_launch.core.codec import Record
 from slurm_launch.core.protocol.base import Message, PluginOrder
 
 
+class ProcessGroup(Record):
+    """One of torch's, as one rank's flight recorder shows it."""
+
+    name: str
+    ranks: tuple[int, ...]
+    posted: int = 0  # The number of the last collective that this rank has posted.
+    waits_in: str = ""  # The oldest that has not finished,
+    waits_at: int = 0  # and its number.
+
+
+class TorchState(Record):
+    """What torch.distributed knows of a process."""
+
+    rank: int = -1
+    groups: tuple[ProcessGroup, ...] = ()
+
+
+class Child(Record):
+    """A process that a rank has started."""
+
+    command: str
+    parent: int = 0  # A process id, which only tells who its siblings are.
+    rank: int = -1  # As torch or a launcher has numbered it.
+    stack: str = ""
+    native: str = ""
+    native_call: str = ""
+    torch: TorchState = TorchState()
+
+
 class Snapshot(Record):
     """Where a rank is or was, and what it last wrote."""
 
@@ -11,7 +40,9 @@ class Snapshot(Record):
     output: str = ""
     native: str = ""  # From py-spy.
     native_call: str = ""  # The MPI or NCCL function that it is in.
-    children: str = ""  # The processes that it has started, with their stacks.
+    torch: TorchState = TorchState()
+    failure: str = ""  # Why its test has already failed.
+    children: tuple[Child, ...] = ()  # The nearest generation first, and each in the order of starting.
     advice: str = ""  # Why there are no native frames.
 
 

@@ -1,70 +1,197 @@
-"""Group ranks by where they are."""
+"""Group ranks by where they are: ours, and those that a test has started itself."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from slurm_launch.core.names import name_ranks, to_spans
+from slurm_launch.core.codec import Record
+from slurm_launch.core.names import name_some, to_spans
 from slurm_launch.core.processes import describe_exit
-from slurm_launch.core.protocol import Snapshot
+from slurm_launch.core.protocol import Child, Snapshot, TorchState
 from slurm_launch.rundir.events import Finding
-from slurm_launch.supervisor.suite.grouping import MAX_GROUPS, findings_of, group, grouped_findings
+from slurm_launch.supervisor.suite.grouping import MAX_GROUPS, group, grouped_findings
 
-_MACHINERY = re.compile(r'[/(](_pytest|pluggy)/|slurm_launch[_/]plugin/|<frozen |pytest/__main__|/bin/pytest"')
+_MACHINERY = re.compile(
+    r'[/(](_pytest|pluggy)/|slurm_launch[_/]plugin/|stack.hook|<frozen |/runpy\.py|pytest/__main__|/bin/pytest"'
+)
+_HELPER = re.compile(r"resource_tracker|torch_shm_manager")
+_MAX_CALLS = 4  # In one line.
 
 
 def tidy_stack(stack: str) -> str:
     """Without what differs between ranks that are at the same place, and without pytest's own frames."""
     lines = stack.partition("\nExtension modules:")[0].splitlines()
-    kept = (re.sub(r" 0x[0-9a-f]+", "", line) for line in lines if not _MACHINERY.search(line))
-    return "\n".join(kept).strip()
+    kept = "\n".join(re.sub(r" 0x[0-9a-f]+", "", line) for line in lines if not _MACHINERY.search(line))
+    return re.sub(r"^(Current t|T)hread .*(\n\n|\n?\Z)", "", kept, flags=re.MULTILINE).strip()  # Those with no frame.
+
+
+def _main_thread(stack: str) -> str:
+    """Its frames. faulthandler writes them last, under a heading that says whether it caught the signal."""
+    return tidy_stack(stack.strip().rpartition("\n\n")[2]).partition("\n")[2]
+
+
+class _Member(Record):
+    """One of a team."""
+
+    owner: int  # Our rank, which it is or which has started it.
+    title: str
+    stack: str
+    place: str  # The part of the stack by which it is grouped.
+    native: str
+    native_call: str
+
+
+class _Team:
+    """Processes that work together, by their numbers. The smallest group comes first: it is most often the cause."""
+
+    def __init__(
+        self, words: tuple[str, str], members: Mapping[int, _Member], torch: Iterable[TorchState], hosts: Sequence[str]
+    ) -> None:
+        """`words`: what to call one of them, and several."""
+        self._words = words
+        self._members = members
+        self._torch = {state.rank: state for state in torch if state.rank >= 0}
+        self._hosts = hosts
+        groups = group(sorted(members.items()), lambda member: (member.title, member.place))
+        self.groups = sorted(groups, key=lambda same: len(same[0]))
+
+    def _name(self, numbers: Sequence[int]) -> str:
+        return f"{self._words[len(numbers) > 1]} {to_spans(numbers)}"
+
+    def _name_with_hosts(self, numbers: Sequence[int]) -> str:
+        return f"{self._name(numbers)} on {name_some(self._hosts[self._members[number].owner] for number in numbers)}"
+
+    def _are_in(self, numbers: Sequence[int], call: str) -> str:
+        return f"{self._name(numbers)} {'are' if len(numbers) > 1 else 'is'} in {call}"
+
+    def odd_one(self) -> str:
+        sizes = [len(numbers) for numbers, _ in self.groups]
+        if len(sizes) > 1 and sizes[0] < sizes[1]:
+            return f"the odd one out is {self._name_with_hosts(self.groups[0][0])}"
+        if len(sizes) > 1 and sizes[-1] > sum(sizes[:-1]):
+            rest = sorted(number for numbers, _ in self.groups[:-1] for number in numbers)
+            return f"the odd ones out are {self._name_with_hosts(rest)}"
+        return ""
+
+    def calls(self) -> list[str]:
+        native = group(((number, one.native_call) for number, one in self._members.items() if one.native_call), str)
+        return self._collectives() or [self._are_in(numbers, call) for numbers, call in native]
+
+    def _collectives(self) -> list[str]:
+        known = [(rank, pg) for rank, state in sorted(self._torch.items()) for pg in state.groups]
+        posted = {(rank, pg.name, pg.ranks): pg.posted for rank, pg in known}
+        parts = []
+        waiting = ((rank, pg) for rank, pg in known if pg.waits_in)
+        for ranks, pg in group(waiting, lambda pg: (pg.name, pg.ranks, pg.waits_in, pg.waits_at)):
+            part = self._are_in(ranks, pg.waits_in if pg.name == "0" else f"{pg.waits_in} of process group {pg.name}")
+            if absent := [
+                rank for rank in pg.ranks if posted.get((rank, pg.name, pg.ranks), pg.waits_at) < pg.waits_at
+            ]:
+                part += f", which {self._name(absent)} never joined"
+            elif silent := [rank for rank in pg.ranks if rank not in self._torch]:
+                part += f", with no word from {self._name(silent)}"
+            parts.append(part)
+        return parts
+
+    def findings(self) -> list[Finding]:
+        shown = self.groups[:MAX_GROUPS]
+        found = [self._finding(numbers, member.title, member.stack) for numbers, member in shown]
+        if rest := sorted(number for numbers, _ in self.groups[MAX_GROUPS:] for number in numbers):
+            found.append(self._finding(rest, "in yet other places", ""))
+        # Native frames differ with every turn of MPI's progress loop, so one rank stands for its group.
+        found += [self._finding(numbers[:1], "native frames", one.native) for numbers, one in shown if one.native]
+        if collectives := self._collectives():
+            found.append(Finding("torch's flight recorder", "\n".join(collectives)))
+        return found
+
+    def _finding(self, numbers: Sequence[int], title: str, text: str) -> Finding:
+        owners = {self._members[number].owner for number in numbers}
+        return Finding(f"{self._name_with_hosts(numbers)}: {title}", text, to_spans(owners))
 
 
 class Stacks:
-    """Where some ranks are. The smallest group comes first: the rank that is somewhere else is most often the cause."""
+    """Where some ranks are, and the processes that they have started."""
 
     def __init__(
         self, ranks: Iterable[int], snapshots: Mapping[int, Snapshot], codes: Mapping[int, int], hosts: Sequence[str]
     ) -> None:
+        """`snapshots` may have more ranks. One that has left the test may be the one that others wait for."""
         self._hosts = hosts
         self._snapshots = {rank: snapshots.get(rank, Snapshot()) for rank in ranks}
-        places = ((rank, _place(snapshot, codes.get(rank))) for rank, snapshot in self._snapshots.items())
-        self.groups = sorted(group(places, tuple), key=lambda same: len(same[0]))
+        members = {rank: _our_rank(rank, seen, codes.get(rank)) for rank, seen in self._snapshots.items()}
+        ours = _Team(("rank", "ranks"), members, (seen.torch for seen in snapshots.values()), hosts)
+        self.groups = [(numbers, (member.title, member.stack)) for numbers, member in ours.groups]
+        self._spawned = {rank: _spawned_ranks(seen.children) for rank, seen in self._snapshots.items()}
+        self._teams = [ours, *self._spawned_teams()]
+
+    def _spawned_teams(self) -> list[_Team]:
+        """One team if no number is taken twice, as under a torchrun on each node. Else one for each of our ranks."""
+        parts = [[(rank, *pair) for pair in spawned.items()] for rank, spawned in self._spawned.items() if spawned]
+        everyone = [entry for part in parts for entry in part]
+        if parts and len({number for _, number, _ in everyone}) == len(everyone):
+            parts = [everyone]
+        teams = []
+        for part in parts[:MAX_GROUPS]:
+            named = any(child.rank >= 0 for _, _, child in part)
+            words = ("spawned rank", "spawned ranks") if named else ("spawned process", "spawned processes")
+            members = {number: _child(rank, child) for rank, number, child in part}
+            teams.append(_Team(words, members, (child.torch for _, _, child in part), self._hosts))
+        return teams
 
     def odd_one(self) -> str:
-        if len(self.groups) < 2 or len(self.groups[0][0]) == len(self.groups[1][0]):
-            return ""
-        return f"the odd one out is {name_ranks(self.groups[0][0], self._hosts)}"
+        return "; ".join(filter(None, (team.odd_one() for team in self._teams[:2])))
 
     def native_calls(self) -> str:
         """As in "ranks 0-2 are in MPI_Barrier, rank 3 is in MPI_Recv"."""
-        calls = group(((rank, seen.native_call) for rank, seen in self._snapshots.items() if seen.native_call), str)
-        parts = [
-            f"rank {ranks[0]} is in {call}" if len(ranks) == 1 else f"ranks {to_spans(ranks)} are in {call}"
-            for ranks, call in calls[:4]
-        ]
-        return ", ".join(parts)
+        return ", ".join([call for team in self._teams for call in team.calls()][:_MAX_CALLS])
 
     def findings(self) -> list[Finding]:
-        found = findings_of(self.groups, self._hosts)
-        # Native frames differ with every turn of MPI's progress loop, so one rank stands for its group.
-        samples = [(ranks[0], self._snapshots[ranks[0]].native) for ranks, _ in self.groups[:MAX_GROUPS]]
-        found += grouped_findings(
-            [(rank, ("native frames", tidy_stack(text))) for rank, text in samples if text], self._hosts
-        )
-        children = [(rank, seen.children) for rank, seen in self._snapshots.items() if seen.children]
-        found += grouped_findings(
-            [(rank, ("child processes", tidy_stack(text))) for rank, text in children], self._hosts
-        )
+        found = [finding for team in self._teams for finding in team.findings()]
+        others = []
+        for rank, seen in self._snapshots.items():
+            in_team = set(map(id, self._spawned[rank].values()))
+            rest = [child for child in seen.children if id(child) not in in_team and not _HELPER.search(child.command)]
+            texts = dict.fromkeys(
+                f"$ {child.command}\n{tidy_stack(child.native or child.stack)}".strip() for child in rest
+            )
+            if texts:
+                others.append((rank, ("child processes", "\n\n".join(list(texts)[:MAX_GROUPS]))))
+        found += grouped_findings(others, self._hosts)
         if advice := next((seen.advice for seen in self._snapshots.values() if seen.advice), ""):
             found.append(Finding("to see more", advice))
         return found
 
 
-def _place(snapshot: Snapshot, code: int | None) -> tuple[str, str]:
+def _title(seen: Snapshot | Child) -> str:
+    if seen.native_call:
+        return f"stack, in {seen.native_call}"
+    return "stack" if seen.stack else "no stack"
+
+
+def _our_rank(rank: int, seen: Snapshot, code: int | None) -> _Member:
+    title, stack = _title(seen), tidy_stack(seen.stack)
     if code is not None:
         title = describe_exit(code)
-    elif snapshot.native_call:
-        title = f"stack, in {snapshot.native_call}"
-    else:
-        title = "stack" if snapshot.stack else "no stack"
-    return title, tidy_stack(snapshot.stack)
+    elif re.search(r"plugin/channel\.py.* in receive", seen.stack) and not _main_thread(seen.stack):
+        title = "has already failed, and waits for the other ranks" if seen.failure else "waits for its next test"
+        return _Member(rank, title, seen.failure, seen.failure, "", "")
+    return _Member(rank, title, stack, stack, tidy_stack(seen.native), seen.native_call)
+
+
+def _child(owner: int, child: Child) -> _Member:
+    """Frameworks give their ranks threads that poll, which would put each in a group of its own."""
+    text = tidy_stack(child.stack) or f"$ {child.command}"
+    return _Member(owner, _title(child), text, _main_thread(child.stack), tidy_stack(child.native), child.native_call)
+
+
+def _spawned_ranks(children: Sequence[Child]) -> dict[int, Child]:
+    """By rank. If none has one, the first siblings that look alike, in the order of starting."""
+    candidates = [child for child in children if not _HELPER.search(child.command)]
+    cohorts = group(enumerate(candidates), lambda child: (child.parent, re.sub(r"\d+", "", child.command)))
+    siblings = [[candidates[position] for position in positions] for positions, _ in cohorts]
+    named = {child.rank: child for child in reversed(candidates) if child.rank >= 0}
+    for cohort in siblings:
+        # A rank that is stuck before it joins its group has no number yet. Its siblings show what that would be.
+        in_order = all(child.rank in (position, -1) for position, child in enumerate(cohort))
+        if len(cohort) > 1 and in_order and (not named or any(child.rank >= 0 for child in cohort)):
+            return dict(enumerate(cohort)) | named
+    return named

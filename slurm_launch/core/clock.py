@@ -1,10 +1,11 @@
-"""Durations as users write them, and deadlines on the monotonic clock."""
+"""Durations as users write them, clocks, and deadlines."""
 
 import re
 import time
 from collections.abc import Callable
 
 LONGEST = 3650 * 86400
+_LONGEST_GAP = 1.0
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -39,31 +40,53 @@ def parse_slurm_time(text: str) -> float | None:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
+class _RunningTime:
+    """A clock that stands still while the job is suspended, for a process that reads it at least once a second.
+
+    A stopped process is told nothing, but it finds a gap between two readings. So this is no clock for timing a call
+    that blocks.
+    """
+
+    def __init__(self) -> None:
+        self._last_reading = time.monotonic()
+        self._now = 0.0
+
+    def __call__(self) -> float:
+        reading = time.monotonic()
+        self._now += min(reading - self._last_reading, _LONGEST_GAP)
+        self._last_reading = reading
+        return self._now
+
+
+running_time = _RunningTime()  # Every limit that is measured on the nodes runs on this.
+
+
 class Stopwatch:
     """Measures the time since it was made."""
 
-    def __init__(self) -> None:
-        self._start = time.monotonic()
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._start = clock()
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._start
+        return self._clock() - self._start
 
 
 class Deadline(Stopwatch):
     """A time limit that runs from when it was made."""
 
-    def __init__(self, seconds: float) -> None:
-        super().__init__()
-        self._end = self._start + seconds
+    def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(clock)
+        self._seconds = seconds
 
     @property
     def left(self) -> float:
-        return max(0.0, self._end - time.monotonic())
+        return max(0.0, self._seconds - self.elapsed)
 
     @property
     def passed(self) -> bool:
-        return time.monotonic() >= self._end
+        return self.elapsed >= self._seconds
 
 
 def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.02) -> bool:

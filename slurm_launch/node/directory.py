@@ -3,15 +3,19 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from slurm_launch.core.clock import Deadline, running_time
 from slurm_launch.core.environment import NODE_ROOT
+from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import Fault, InstallError
 
 # Every user of an entry holds a shared lock on this file. Its time is that of the last use.
 IN_USE = "in-use"
 ENTRY_PREFIXES = ("job-", "cached-", "trash-")
+_REMOVAL_TIMEOUT = 10.0
 
 
 def user_root(node_dir: str | None, env: Mapping[str, str]) -> str:
@@ -39,13 +43,20 @@ class NodeDir:
     def cached_entry(self, key: str) -> str:
         return os.path.join(self.path, f"cached-{key}")
 
+    def remove_idle_entries(self, key_start: str) -> None:
+        for name in listing(self.path):
+            if name.startswith(f"job-{key_start}"):
+                with suppress(OSError):  # Another rank is quicker.
+                    remove_if_unused(os.path.join(self.path, name))
+
     def hold(self, entry: str) -> int:
         """Make the entry, and keep `clean` away from it while the returned descriptor is open."""
         make_private(self.root)
         path = os.path.join(entry, IN_USE)
-        for _ in range(100):
-            os.makedirs(entry, exist_ok=True)
-            with suppress(FileNotFoundError):
+        deadline = Deadline(_REMOVAL_TIMEOUT, running_time)
+        while not deadline.passed:
+            with suppress(FileNotFoundError, FileExistsError):
+                os.makedirs(entry, exist_ok=True)
                 descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
                 # If the lock is taken or the file is gone, `clean` is moving this entry away.
                 if _lock(descriptor, fcntl.LOCK_SH, entry) and os.fstat(descriptor).st_nlink:
@@ -53,7 +64,7 @@ class NodeDir:
                     os.set_inheritable(descriptor, True)
                     return descriptor
                 os.close(descriptor)
-            os.sched_yield()
+            time.sleep(0.001)
         raise InstallError(f"{entry} stays locked by a `slurm-launch clean`")
 
 
@@ -73,7 +84,8 @@ def _lock(descriptor: int, mode: int, entry: str) -> bool:
 
 def remove_if_unused(entry: str, dry_run: bool = False) -> bool:
     with open(os.path.join(entry, IN_USE), "r+b") as file:
-        if not _lock(file.fileno(), fcntl.LOCK_EX, entry):
+        # If the file is gone, another process has removed the entry, and its name may be a new one's.
+        if not _lock(file.fileno(), fcntl.LOCK_EX, entry) or not os.fstat(file.fileno()).st_nlink:
             return False
         if dry_run:
             return True

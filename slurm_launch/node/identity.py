@@ -48,5 +48,10 @@ def job_key(env: Mapping[str, str]) -> str:
 
 
 def step_key(env: Mapping[str, str]) -> str:
-    """Job ids come round again. The port that srun has picked tells this step from one of an earlier job."""
-    return "-".join(filter(None, (env.get("SLURM_STEP_ID", str(os.getpid())), env.get("SLURM_SRUN_COMM_PORT"))))
+    """What the ranks of one `exec` share, and no other `exec` has.
+
+    Job ids come round again, so srun's port is part of it. A rank that is alone may be in a shell that runs many.
+    """
+    if env.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return os.urandom(6).hex()
+    return "-".join(filter(None, (env.get("SLURM_STEP_ID"), env.get("SLURM_SRUN_COMM_PORT"))))

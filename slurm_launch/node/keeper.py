@@ -1,16 +1,21 @@
 """Run a command so that none of its processes outlives a time limit, an abort or this rank."""
 
+import fcntl
 import os
+import re
 import select
 import shutil
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from slurm_launch.core import processes
-from slurm_launch.core.clock import Deadline, format_duration
+from slurm_launch.core.clock import Deadline, format_duration, running_time
+from slurm_launch.core.files import nameless_file
 
 CHECK_INTERVAL = 0.25
+_URL_PASSWORD = re.compile(rb"(://[^\s/:@]*:|://)[^\s/]+@")
 
 
 def shell(script: str, *arguments: str) -> list[str]:
@@ -18,23 +23,43 @@ def shell(script: str, *arguments: str) -> list[str]:
     return [shutil.which("bash") or "/bin/sh", "-c", script, *arguments]
 
 
+class _Output:
+    """Takes a command's output to a log, without the passwords in its URLs. `set -x` and curl would show them."""
+
+    def __init__(self, log: int) -> None:
+        self.descriptor = nameless_file()
+        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_APPEND)
+        self._log = log
+        self._copied = 0
+
+    def copy(self, ended: bool = False) -> None:
+        data = os.pread(self.descriptor, max(0, os.fstat(self.descriptor).st_size - self._copied), self._copied)
+        if not ended:  # The last word may be half a URL.
+            data = data[: max(map(data.rfind, b" \r\n")) + 1]
+        self._copied += len(data)
+        with suppress(OSError):  # A full disk must not hide how the command ended.
+            os.write(self._log, _URL_PASSWORD.sub(rb"\1****@", data))
+
+
 def run_with_timeout(
     argv: Sequence[str], env: Mapping[str, str], log: int, timeout: float, raise_if_aborted: Callable[[], object]
 ) -> str:
     """Returns how the command failed, or "" if it did not. `raise_if_aborted` may raise, to end it."""
+    output = _Output(log)
     lifeline, lifeline_end = os.pipe()
     answer, answering = os.pipe()
     keeper = os.fork()
     if not keeper:
         os.close(lifeline_end)
-        _keep(argv, env, log, lifeline, answering)
+        _keep(argv, env, output.descriptor, lifeline, answering)
     os.close(lifeline)
     os.close(answering)
-    deadline = Deadline(timeout)
+    deadline = Deadline(timeout, running_time)
     try:
         while not select.select([answer], [], [], min(CHECK_INTERVAL, deadline.left))[0]:
             if deadline.passed:
                 return f"timed out after {format_duration(timeout)}"
+            output.copy()
             raise_if_aborted()
         code = int(os.read(answer, 16) or -signal.SIGKILL)
         return processes.describe_exit(code) if code else ""
@@ -42,6 +67,8 @@ def run_with_timeout(
         os.close(lifeline_end)
         os.close(answer)
         os.waitpid(keeper, 0)
+        output.copy(ended=True)
+        os.close(output.descriptor)
 
 
 def _keep(argv: Sequence[str], env: Mapping[str, str], log: int, lifeline: int, answer: int) -> NoReturn:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from slurm_launch.core.clock import running_time
 from slurm_launch.core.environment import outside_step
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, as_launch_error
@@ -41,7 +42,7 @@ class Entrypoint:
         self._where = f"rank {setup.identity.rank} on {setup.identity.node}"
         self._store = MarkerDirectory(setup.barrier) if setup.identity.size > 1 else None
         logs = os.path.relpath(os.path.dirname(setup.site.log))
-        self._barrier = self._store and Barrier(self._store, setup.identity, time.monotonic, logs)
+        self._barrier = self._store and Barrier(self._store, setup.identity, running_time, logs)
 
     def prepare_and_wait(self) -> dict[str, str]:
         """Returns the command's environment once every rank may start. A failure here ends them all."""

@@ -1,20 +1,22 @@
-"""Installs on one node. Several `exec` processes with one job id stand for its ranks."""
+"""Installs on one node. Several `exec` processes of one step stand for its ranks."""
 
 import os
 import signal
+import stat
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
-import pytest
-
+from slurm_launch.node.artifacts import save_artifacts
 from tests.cluster.harness import until
 
-JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+JOB = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
 QUICK = ("--install-retry-wait", "0")
 
 
 def alive(pid_file):
-    stat = Path(f"/proc/{int(pid_file.read_text())}/stat")
-    return stat.exists() and " Z " not in stat.read_text()
+    status = Path(f"/proc/{int(pid_file.read_text())}/stat")
+    return status.exists() and " Z " not in status.read_text()
 
 
 def written(path):
@@ -91,6 +93,52 @@ def test_a_filesystem_without_flock_is_an_error(local):
     assert not (local.dir / "installed").exists()
 
 
+def test_each_exec_of_a_job_installs_the_code_as_it_is_and_removes_the_last_install(local):
+    script = """go() { slurm-launch exec --install 'cp code $SLURM_LAUNCH_PREFIX' -- sh -c 'cat $SLURM_LAUNCH_PREFIX/code'; }
+        echo old > code; go; echo new > code; go"""
+    assert local.spawn("sh", "-c", script, env=JOB | {"SLURM_STEP_NUM_TASKS": "1"}).wait(0).output == "old\nnew\n"
+    assert len(list(Path(local.env["TMPDIR"]).rglob("try-*"))) == 1
+
+
+def test_no_log_or_message_holds_the_password_of_a_url(local):
+    leak = "printf 'https://ci:hun'; sleep 0.3; echo 'ter2@index.invalid/simple'"
+    local.write("setup.sh", leak)
+    words = ("--source=setup.sh", "--install-attempts=1", "--install", f"{leak}; false")
+    output = local.tool("exec", *words, "--", "true", expect=10).output
+    (log,) = Path(local.env["TMPDIR"]).rglob("install-*.log")
+    assert (output + log.read_text()).count("https://ci:****@index.invalid/simple") == 3
+
+
+def test_an_artifact_is_no_more_open_than_its_original(tmp_path):
+    modes = {"open": 0o755, "open/log": 0o644, "open/key": 0o600, "closed": 0o700, "closed/log": 0o644}
+    for name, mode in modes.items():
+        path = tmp_path / "scratch" / name
+        path.touch() if "/" in name else path.mkdir(parents=True)
+        path.chmod(mode)
+    step = SimpleNamespace(artifacts=["{scratch}"], directory=str(tmp_path), artifacts_dir=f"{tmp_path}/run/artifacts")
+    umask = os.umask(0o022)
+    warnings = save_artifacts(step, "n1", str(tmp_path / "scratch"), lambda path: None)
+    os.umask(umask)
+    saved = {name: stat.S_IMODE((tmp_path / "run/artifacts/n1" / name).stat().st_mode) for name in modes}
+    assert saved == modes and not warnings
+
+
+def test_requirements_add_to_an_image_and_give_a_working_pip_and_no_warning_of_the_compilers(local):
+    """The product's own environment, which has pytest and no pip, stands for the image's."""
+    for name in ("added", "later"):
+        with zipfile.ZipFile(local.dir / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "DIGIT = '\\d'")
+            metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\nRequires-Dist: pytest"
+            wheel.writestr(f"{name}-1.dist-info/METADATA", metadata)
+            wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any")
+            wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+    local.write("requirements.txt", "--no-index\n./added-1-py3-none-any.whl")
+    local.write("test_it.py", "def test_all(): import added, later, mpi4py")
+    words = ("--requirements=requirements.txt", "--install=pip install --no-index later*.whl", "--install-attempts=1")
+    done = local.tool("exec", *words, "--", "pytest", "-Werror", env={"APPTAINER_CONTAINER": "image.sif"})
+    assert "1 passed" in done.output
+
+
 def test_a_source_file_from_windows_means_the_same(local):
     (local.dir / "setup.sh").write_bytes(b"\xef\xbb\xbfexport A=1\r\n\r\nexport B='x y'\r\n")
     assert local.tool("exec", "--source=setup.sh", "--", "sh", "-c", 'printf "$A|$B|"').output == "1|x y|"
@@ -104,16 +152,13 @@ def test_a_warm_start_imports_neither_the_lock_nor_the_retry_library(local):
     assert not [name for name in ("filelock", "tenacity", "dataclasses", "subprocess", "mpi4py") if name in warm]
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["--", "no-such-command"], "cannot run 'no-such-command'"),
-        (["--requirements", "absent.txt", "--", "true"], "absent.txt: no such file"),
-        (["--barrier-timeout", "soon", "--", "true"], "'soon' is not a duration"),
-        (["--instal", "x", "--", "true"], "did you mean --install?"),
-        (["--env", "NOT_SET_ANYWHERE", "--", "true"], "write NAME=VALUE"),
-        ([], "no command"),
-    ],
-)
-def test_bad_input_is_exit_4_with_the_cause(local, words, message):
-    assert message in local.tool("exec", *words, expect=4).output
+def test_bad_input_is_exit_4_with_the_cause(local):
+    for words, message in {
+        "-- no-such-command": "cannot run 'no-such-command'",
+        "--requirements absent.txt -- true": "absent.txt: no such file",
+        "--barrier-timeout soon -- true": "'soon' is not a duration",
+        "--instal x -- true": "did you mean --install?",
+        "--env NOT_SET_ANYWHERE -- true": "write NAME=VALUE",
+        "": "no command",
+    }.items():
+        assert message in local.tool("exec", *words.split(), expect=4).output

@@ -1,10 +1,10 @@
 """The entrypoint alone, under anyone's srun."""
 
 import re
+import time
 
 import pytest
 
-from tests import supplies
 from tests.cluster.harness import until
 
 EXEC = ("slurm-launch", "exec")
@@ -18,7 +18,7 @@ def lines(site, name):
 
 def test_a_slow_node_breaks_bare_srun_but_not_the_entrypoint(slurm):
     slurm.mpi_tests(ALLREDUCE)
-    slow = 'if [ "$SLURMD_NODENAME" = n2 ]; then sleep 9; fi'
+    slow = 'if [ "$SLURMD_NODENAME" = n2 ]; then sleep 7; fi'
     impatient = {"SLURM_PMIX_TIMEOUT": "2"}
     bare = slurm.spawn("srun", "--mpi=pmix", "-N2", "--ntasks-per-node=2", "sh", "-c", f"{slow}; pytest", env=impatient)
     bare.wait_for("collective timeout")
@@ -40,24 +40,40 @@ def test_it_installs_once_per_node_and_hides_the_rank_from_the_install(slurm):
     assert lines(slurm, "installs") == ["n1 ", "n2 "]
 
 
-def test_an_install_lasts_one_job_unless_it_has_a_key(slurm):
-    def installs(*words):
-        (slurm.dir / "installs").write_text("")
-        slurm.srun(*EXEC, "--install", f"echo {slurm.dir.name} >> installs", *words, "--", "true")
-        return len(lines(slurm, "installs"))
+def test_an_install_lasts_one_step_unless_it_has_a_key(slurm):
+    slurm.write(
+        "session.sh",
+        f"""
+        go() {{ srun slurm-launch exec --node-dir /tmp/{slurm.dir.name} "$@" -- sh -c 'cat $SLURM_LAUNCH_PREFIX/code'; }}
+        install='cp code $SLURM_LAUNCH_PREFIX; echo >> installs'
+        for key in "" --install-key=lock; do for code in old old new; do
+            echo $code > code; : > installs
+            echo $(go --install "$install" $key) $(wc -l < installs) >> seen
+        done; done
+        """,
+    )
+    slurm.write("lock", "")
+    slurm.spawn("salloc", "-N2", "bash", "session.sh").wait(0)
+    seen = (slurm.dir / "seen").read_text().splitlines()
+    assert seen == ["old old 2", "old old 2", "new new 2", "old old 2", "old old 0", "new new 2"]
 
-    slurm.write("lock", "1")
-    assert [installs(), installs()] == [2, 2]
-    assert [installs("--install-key", "lock"), installs("--install-key", "lock")] == [2, 0]
-    slurm.write("lock", "2")
-    assert installs("--install-key", "lock") == 2
+
+def test_one_node_configures_and_builds_before_the_next(slurm):
+    words = ("--install", "mkdir configured", "--install", "sh -ec 'sleep 0.3; rmdir configured'")
+    slurm.srun(*EXEC, *ONCE, *words, "--", "true")
 
 
-def test_requirements_install_from_a_wheelhouse_with_no_network(slurm):
-    slurm.write("requirements.txt", f"--no-index\n--find-links {supplies.wheelhouse()}\niniconfig\n")
-    show = "import iniconfig, os; print(iniconfig.__file__.startswith(os.environ['SLURM_LAUNCH_PREFIX']))"
-    done = slurm.srun(*EXEC, "--requirements", "requirements.txt", "--", "python", "-c", show, shape=("-N1", "-n2"))
-    assert done.output.count("True") == 2
+def test_a_suspend_counts_towards_no_limit(slurm):
+    """n1 is in its install, with a rank waiting for the lock, while n2 is at the barrier."""
+    install = "[ $(hostname) = n2 ] || { echo $SLURM_JOB_ID > job; until [ -e resumed ]; do sleep 0.05; done; }"
+    limits = ("--install-timeout=7", "--barrier-timeout=7")
+    step = slurm.spawn("srun", "-N2", "--ntasks-per-node=2", *EXEC, *ONCE, *limits, "--install", install, "--", "true")
+    job = until(lambda: (slurm.dir / "job").exists() and lines(slurm, "job"))[0]
+    slurm.cluster.check("head", "scontrol", "suspend", job)
+    time.sleep(8)
+    slurm.cluster.check("head", "scontrol", "resume", job)
+    (slurm.dir / "resumed").touch()
+    step.wait(0)
 
 
 def test_a_failed_install_ends_even_a_node_that_is_still_installing(slurm):
@@ -85,25 +101,24 @@ def test_a_barrier_timeout_names_who_is_missing_and_a_late_rank_obeys_it(slurm):
     assert not (slurm.dir / "ran").exists()
 
 
-@pytest.mark.parametrize("again", ["step", "requeue"])
-def test_markers_from_an_earlier_step_or_from_before_a_requeue_open_nothing(slurm, again):
-    between = "" if again == "step" else "scontrol requeue $SLURM_JOB_ID; sleep 60"
+def test_markers_from_an_earlier_step_or_from_before_a_requeue_open_nothing(slurm):
     slurm.write(
         "job.sh",
-        f"""
+        """
         #!/bin/bash
-        if [ -z "$SLURM_RESTART_COUNT" ]; then srun slurm-launch exec -- true; {between}
-        fi
-        srun sh -c '[ $SLURM_PROCID = 1 ] || slurm-launch exec --barrier-timeout 1 -- touch ran'
-        echo "status $?" > second
+        half() { srun sh -c '[ $SLURM_PROCID = 1 ] || slurm-launch exec --barrier-timeout 0.3 -- touch ran'; echo $? >> codes; }
+        if [ -n "$SLURM_RESTART_COUNT" ]; then half; exit; fi
+        srun slurm-launch exec -- true
+        half
+        scontrol requeue $SLURM_JOB_ID; sleep 60
         """,
     )
+    slurm.write("codes", "")
     job = slurm.spawn("sbatch", "--parsable", "-N2", "job.sh").wait(0).output.strip()
-    if again == "requeue":
-        until(lambda: list(slurm.dir.glob(".slurm-launch/exec/*/*/decided/*")))
-        slurm.cluster.start_requeued(job)
-    until(lambda: (slurm.dir / "second").exists() and lines(slurm, "second"), 150)
-    assert lines(slurm, "second") == ["status 11"]
+    until(lambda: lines(slurm, "codes"))
+    slurm.cluster.start_requeued(job)
+    until(lambda: len(lines(slurm, "codes")) == 2, 150)
+    assert lines(slurm, "codes") == ["11", "11"]
     assert not (slurm.dir / "ran").exists()
 
 

@@ -1,5 +1,7 @@
 """Make an install: under the node's lock, with retries, each try in a fresh directory."""
 
+import hashlib
+import inspect
 import os
 import shlex
 from collections.abc import Callable
@@ -10,37 +12,17 @@ from typing import NamedTuple
 import filelock
 import tenacity
 
-from slurm_launch.core.clock import Deadline, format_duration, wait_until
+from slurm_launch.core.clock import Deadline, format_duration, running_time, wait_until
 from slurm_launch.core.files import tail_of
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import InstallError
 from slurm_launch.node.directory import remove_tree
-from slurm_launch.node.install.source_trees import SourceTreeBusy, lock_source_trees, trees_built_by
+from slurm_launch.node.install import new_venv
+from slurm_launch.node.install.recipe import Recipe
+from slurm_launch.node.install.source_trees import NoTurn, Turn
 from slurm_launch.node.keeper import CHECK_INTERVAL, run_with_timeout, shell
 
 _LOCK_SLACK = 5.0  # For the holder to clean up and give its own, better, message.
-
-
-# For --requirements in a container. The image's Python runs this, to put its packages behind the new environment's.
-# --system-site-packages would miss them where that Python is a virtual environment itself.
-_SHOW_PACKAGES = """
-import glob, site, sys
-lines = ["import site; site.addsitedir(%a)\\n" % path for path in site.getsitepackages()]
-with open(glob.glob(glob.escape(sys.argv[1]) + "/lib/*/site-packages")[0] + "/zz-image.pth", "w") as file:
-    file.writelines(lines)
-"""
-# The new environment's Python runs this. The image's own scripts, such as pytest, would not see what was added.
-_ADOPT_SCRIPTS = """
-import importlib.metadata, os, shlex, shutil, sys
-for entry in importlib.metadata.entry_points(group="console_scripts"):
-    path = os.path.join(sys.prefix, "bin", entry.name)
-    if shutil.which(entry.name) and not os.path.lexists(path):
-        first = "#!/bin/sh\\n'''exec' %s \\"$0\\" \\"$@\\"\\n' '''\\n" % shlex.quote(sys.executable)
-        body = "import sys, %s\\nif __name__ == '__main__':\\n    sys.exit(sys.modules[%r].%s())\\n"
-        with open(path, "w") as file:
-            file.write(first + body % (entry.module, entry.module, entry.attr))
-        os.chmod(path, 0o755)
-"""
 
 
 class _TryFailed(Exception):
@@ -51,11 +33,18 @@ class Build(NamedTuple):
     """Where an install is made, and with what."""
 
     node: str
+    job_key: str
     step_key: str  # A failure binds only the ranks of this step.
     log: str
     python: str
     in_container: bool
     env_for: Callable[[str], dict[str, str]]  # The commands' environment, for a prefix.
+
+
+class _Command(NamedTuple):
+    name: str
+    argv: list[str]
+    trees: frozenset[str] = frozenset()  # Those in which it may build.
 
 
 class Builder:
@@ -90,7 +79,7 @@ class Builder:
 
     def _acquire(self, lock: filelock.BaseFileLock) -> None:
         limit = self._options.install_budget + _LOCK_SLACK
-        deadline = Deadline(limit)
+        deadline = Deadline(limit, running_time)
         while not deadline.passed:
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=CHECK_INTERVAL, poll_interval=0.01)
@@ -129,50 +118,76 @@ class Builder:
         # Virtual environments cannot be moved, so this is the prefix's final name.
         prefix = home.resolve() / f"try-{os.urandom(3).hex()}"
         prefix.mkdir()
-        env = self._target.env_for(str(prefix))
-        limit = self._options.install_timeout
-        deadline = Deadline(limit)
         try:
-            for name, argv in self._commands(prefix):
-                os.write(log, os.fsencode(f"--- {name}, into {prefix}\n"))
-                try:
-                    with lock_source_trees(
-                        self._trees(argv, env), deadline, self._raise_if_aborted
-                    ) as raise_if_aborted:
-                        failure = run_with_timeout(argv, env, log, deadline.left, raise_if_aborted)
-                except SourceTreeBusy as busy:
-                    raise _TryFailed(
-                        f"{name} waited {format_duration(limit)} for other builds in {busy.tree}"
-                    ) from None
-                if failure and deadline.passed:
-                    raise _TryFailed(f"{name} timed out after {format_duration(limit)}")
-                if failure:
-                    raise _TryFailed(f"{name} {failure}")
+            self._run_commands(str(prefix), log)
         except BaseException:
             _discard(prefix)
             raise
         return prefix
 
-    def _trees(self, argv: list[str], env: dict[str, str]) -> list[str]:
-        """The user's part of a command is its last word."""
-        if argv[-1] == self._options.requirements:
-            return trees_built_by(shlex.join(["pip", argv[-1]]), env)
-        return trees_built_by(argv[-1], env) if argv[-1] in self._options.install else []
+    def _run_commands(self, prefix: str, log: int) -> None:
+        """One turn lasts from the first command that may build to the last, since one may configure for the next."""
+        env = self._target.env_for(prefix)
+        commands = self._commands(prefix, env)
+        builds = [command for command in commands if command.trees]
+        install = ascii((self._target.job_key, self._options.requirements, self._options.install))
+        trees = {tree for command in builds for tree in command.trees}
+        turn = Turn(trees, hashlib.sha256(install.encode()).hexdigest()[:12])
+        deadline = Deadline(self._options.install_timeout, running_time)
 
-    def _commands(self, prefix: Path) -> list[tuple[str, list[str]]]:
-        commands = []
-        if requirements := self._options.requirements:
-            outer, inner = self._target.python, str(prefix / "bin/python")
-            pip = [inner, "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
-            commands.append(("python -m venv", [outer, "-m", "venv", str(prefix)]))
-            if self._target.in_container:
-                commands.append(("adding the image's packages", [outer, "-I", "-c", _SHOW_PACKAGES, str(prefix)]))
-            commands.append(("pip install", [*pip, "--requirement", requirements]))
-            if self._target.in_container:
-                commands.append(("adding the image's scripts", [inner, "-I", "-c", _ADOPT_SCRIPTS]))
+        def while_running() -> None:
+            turn.keep_alive()
+            self._raise_if_aborted()
+
+        try:
+            for command in commands:
+                os.write(log, os.fsencode(f"--- {command.name}, into {prefix}\n"))
+                if [command] == builds[:1]:
+                    turn.wait(deadline, self._raise_if_aborted)
+                if failure := run_with_timeout(command.argv, env, log, deadline.left, while_running):
+                    if deadline.passed:
+                        failure = f"timed out after {format_duration(self._options.install_timeout)}"
+                    raise _TryFailed(f"{command.name} {failure}")
+                if [command] == builds[-1:]:
+                    turn.finish()
+        except NoTurn as error:
+            raise _TryFailed(f"{command.name} {error}") from None
+        finally:
+            turn.leave()
+
+    def _commands(self, prefix: str, env: dict[str, str]) -> list[_Command]:
+        requirements = self._options.requirements
+        commands = self._venv_commands(requirements, prefix, env) if requirements else []
         for number, script in enumerate(self._options.install, 1):
-            commands.append((f"--install command {number}", shell(script)))
+            commands.append(_Command(f"--install command {number}", shell(script), _trees(script, env)))
         return commands
+
+    def _venv_commands(self, requirements: str, prefix: str, env: dict[str, str]) -> list[_Command]:
+        def step(name: str, python: str, function: Callable[[str], None]) -> _Command:
+            return _Command(name, [python, "-I", "-c", inspect.getsource(new_venv), function.__name__, prefix])
+
+        outer, inner = self._target.python, os.path.join(prefix, "bin", "python")
+        pip = [
+            "pip",
+            "install",
+            "--disable-pip-version-check",
+            "--no-input",
+            "--requirement",
+            requirements,
+        ]
+        if not env.get("PYTHONDONTWRITEBYTECODE"):  # With it, every start would compile all that it imports.
+            pip.append("--no-compile")
+        create = step("making the virtual environment", outer, new_venv.create)
+        install = _Command("pip install", [inner, "-m", *pip], _trees(shlex.join(pip), env))
+        if not self._target.in_container:
+            return [create, install]
+        packages = step("adding the image's packages", outer, new_venv.add_images_packages)
+        return [create, packages, install, step("adding the image's scripts", inner, new_venv.add_images_scripts)]
+
+
+def _trees(script: str, env: dict[str, str]) -> frozenset[str]:
+    recipe = Recipe(script, env)
+    return frozenset({os.getcwd(), *recipe.projects} if recipe.may_build else ())
 
 
 def _discard(prefix: Path) -> None:

@@ -4,13 +4,11 @@ import fcntl
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
-from slurm_launch.core.environment import for_slurm_commands, outside_step
+from slurm_launch.core.environment import outside_step
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.node.directory import NodeDir
-from slurm_launch.node.identity import step_key
 
 
 class InstallSite(NamedTuple):
@@ -22,17 +20,17 @@ class InstallSite(NamedTuple):
     step_key: str  # A failure binds only the ranks of this step.
     log: str
     image: str  # Empty outside a container.
-    key_may_repeat: bool = False  # `job_key` holds only Slurm's job id, which a later job may be given again.
+    key_may_repeat: bool = False  # Under `exec`: later steps have this `job_key`, and may have newer code to install.
 
 
-def install_key(options: EntryOptions, python: str, image: str, birth: str = "") -> str:
+def _recipe_key(options: EntryOptions, python: str, image: str) -> str:
     import hashlib
 
     interpreter = os.path.realpath(python)
     built = os.stat(interpreter)
     recipe = (options.install, bool(options.requirements), bool(options.source))
     machine = (interpreter, built.st_size, built.st_mtime, os.uname().machine, image, os.getuid())
-    digest = hashlib.sha256(ascii((recipe, machine, birth) if birth else (recipe, machine)).encode())
+    digest = hashlib.sha256(ascii((recipe, machine)).encode())
     for path in options.input_files:
         with open(path, "rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -50,31 +48,29 @@ def _python(options: EntryOptions, site: InstallSite, env: Mapping[str, str]) ->
     return sys.executable
 
 
-def _job_start_time(entry: str, env: Mapping[str, str]) -> str:
-    """Tells this job from an earlier one with its id. Before Slurm 23.02 only the controller knows."""
-    if "SLURM_JOB_START_TIME" in env or "SLURM_JOB_NODELIST" not in env:
-        return env.get("SLURM_JOB_START_TIME", "")
-    if "SLURM_STEP_ID" not in env:
-        return _ask_for_start_time(env)
-    # One rank of a step asks for its whole node.
-    with open(os.path.join(entry, f"birth-{step_key(env)}"), "a+") as file:
+def _inputs_key(options: EntryOptions, site: InstallSite, env: Mapping[str, str], recipe_key: str) -> str:
+    """Read once for each node of a run, so that what its tests write in the tree makes no restart install again."""
+    from slurm_launch.node.install.inputs import digest_of_inputs
+
+    if site.key_may_repeat:
+        return digest_of_inputs(options, env)
+    site.node_dir.hold(entry := site.node_dir.job_entry(site.job_key))
+    with open(os.path.join(entry, f"inputs-{recipe_key}"), "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        if not (birth := file.read()):
-            file.write(birth := _ask_for_start_time(env))
-        return birth
+        if not (line := file.read()):
+            file.write(line := digest_of_inputs(options, env) + "\n")
+        return line.strip()
 
 
-def _ask_for_start_time(env: Mapping[str, str]) -> str:
-    """With no answer, something new: better one install too many than an old one."""
-    import subprocess
-
-    argv = ["squeue", "--noheader", f"--jobs={env['SLURM_JOB_ID']}", "--format=%V %S"]
-    asking = {**for_slurm_commands(env), "TZ": "UTC"}
-    with suppress(OSError, subprocess.SubprocessError):
-        if answer := subprocess.check_output(argv, env=asking, stderr=subprocess.DEVNULL, timeout=30, text=True):
-            return answer
-    return os.urandom(8).hex()
+def _entry(options: EntryOptions, site: InstallSite, env: Mapping[str, str], recipe_key: str) -> str:
+    if options.install_key and (inputs_key := _inputs_key(options, site, env, recipe_key)):
+        return site.node_dir.cached_entry(f"{recipe_key}-{inputs_key}")
+    if not site.key_may_repeat:
+        return site.node_dir.job_entry(site.job_key)
+    # Nothing will use those of the job's earlier steps again, and an edit-and-test loop would fill the disk.
+    site.node_dir.remove_idle_entries(f"{site.job_key}-")
+    return site.node_dir.job_entry(site.step_key)
 
 
 def ensure_installed(
@@ -82,12 +78,8 @@ def ensure_installed(
 ) -> str:
     """Returns the prefix, which stays in use for as long as this process or its command lives."""
     python = _python(options, site, env)
-    if options.install_key:
-        key = install_key(options, python, site.image)
-        site.node_dir.hold(entry := site.node_dir.cached_entry(key))
-    else:
-        site.node_dir.hold(entry := site.node_dir.job_entry(site.job_key))
-        key = install_key(options, python, site.image, _job_start_time(entry, env) if site.key_may_repeat else "")
+    key = _recipe_key(options, python, site.image)
+    site.node_dir.hold(entry := _entry(options, site, env, key))
     published = os.path.join(entry, key, "ready")
     if not os.path.isdir(published):
         from slurm_launch.node.install.build import Build, Builder
@@ -97,7 +89,7 @@ def ensure_installed(
             activate(activated, prefix, options)
             return activated
 
-        build = Build(site.node, site.step_key, site.log, python, bool(site.image), env_for)
+        build = Build(site.node, site.job_key, site.step_key, site.log, python, bool(site.image), env_for)
         Builder(options, build, raise_if_aborted).build_once(published)
     return os.path.realpath(published)
 

@@ -1,64 +1,45 @@
-"""Installs that build from a source tree take turns, because pip writes build/ and *.egg-info into it."""
+"""Installs that may build take turns in the shared tree, since a build writes there: build/, *.egg-info, *.o.
+
+A node whose turn has left the tree as it was lets all go at once who wait with the same install.
+"""
 
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from string import Template
 
-from slurm_launch.core.clock import Deadline
+from slurm_launch.core.clock import Deadline, Stopwatch, format_duration, running_time
 from slurm_launch.core.files import listing, read_listed
 
-_PROJECT_FILES = ("setup.py", "setup.cfg", "pyproject.toml")
-_BUILDS = re.compile(r"\bpip[\d.]*\b|\bsetup\.py\b|-m\s*build\b")
-# What follows one of these is a directory that pip does not build.
-_NOT_SOURCES = ("-f", "--find-links", "-t", "--target", "--prefix", "-d", "--dest", "-w", "--wheel-dir")
-_LARGEST_SCRIPT = 1 << 20
 TICKET_STALE = 30.0
+MOST_FILES = 20_000
+_RELEASED = "released-"  # Before a ticket's name: its owner need not wait.
+_NOT_BUILT = re.compile(r"\.slurm-launch|\.git|slurm-.*\.out")
 
 
-def trees_built_by(script: str, env: dict[str, str]) -> list[str]:
-    """The Python projects that a shell command names, also through requirements files and scripts, if it runs pip."""
-    trees, texts, read = set(), [(script, ".")], set()
-    for text, directory in texts:
-        words = _words(text)
-        for before, word in zip(["", *words], words, strict=False):
-            name = re.sub(r"^(file:(//)?|-[er](?=[./]))|\[.*\]$", "", Template(word).safe_substitute(env))
-            if not name or "\0" in name:
-                continue
-            # pip reads a requirements file's own -r from that file's directory.
-            for path in {os.path.realpath(name), os.path.realpath(os.path.join(directory, name))}:
-                if os.path.basename(path) == "setup.py":
-                    path = os.path.dirname(path)
-                if before not in _NOT_SOURCES and any(os.path.isfile(f"{path}/{file}") for file in _PROJECT_FILES):
-                    trees.add(path)
-                elif path not in read and (named := _text_of(path)):
-                    read.add(path)
-                    texts.append((named, os.path.dirname(path)))
-    return sorted(trees) if any(_BUILDS.search(text) for text, _ in texts) else []
+class TreeTooLarge(Exception):
+    """A tree has more than MOST_FILES entries."""
 
 
-def _words(text: str) -> list[str]:
-    """Roughly as a shell parts them. What is quoted counts both whole and word by word."""
-    text = re.sub(r"(?m)(^|\s)#.*", "", text)
-    quoted = [match[2] for match in re.finditer(r"""(["'])(.*? .*?)\1""", text)]
-    return [*re.findall(r"[^\s;&|()=<>]+", re.sub("[\"']", "", text)), *quoted]
+def walk(tree: str, left_out: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    """Run directories and virtual environments are no part of a tree."""
+    found: list[os.DirEntry[str]] = []
+    directories = [tree]
+    for directory in directories:
+        with suppress(OSError):
+            entries = {entry.name: entry for entry in os.scandir(directory) if not left_out.fullmatch(entry.name)}
+            if directory == tree or not ("pyvenv.cfg" in entries or {"run.json", "attempts"} <= entries.keys()):
+                found += entries.values()
+                directories += [entry.path for entry in entries.values() if entry.is_dir(follow_symlinks=False)]
+        if len(found) > MOST_FILES:
+            raise TreeTooLarge
+    return found
 
 
-def _text_of(path: str) -> str:
-    with suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) < _LARGEST_SCRIPT:
-            return Path(path).read_text("utf-8-sig")
-    return ""
-
-
-class SourceTreeBusy(Exception):
-    """Other builds have held a source tree for longer than this one may wait."""
-
-    def __init__(self, tree: str) -> None:
-        self.tree = tree
+class NoTurn(Exception):
+    """A build did not get its turn, or has lost it. The text follows the command's name."""
 
 
 class _Queue:
@@ -67,11 +48,13 @@ class _Queue:
     A ticket's owner keeps changing its content. One that has stopped changing is a dead owner's.
     """
 
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
+    def __init__(self, tree: str, install: str) -> None:
+        self.tree = tree
+        self._directory = os.path.join(tree, ".slurm-launch", "builds")
+        self._install = install
         self._mine = ""
-        self._renewal = Deadline(0)
-        self._inspection = Deadline(0)
+        self._since_renewal = Stopwatch()  # Other jobs go on while this one is suspended.
+        self._inspection = Deadline(0, running_time)
         self._seen: dict[str, tuple[bytes, Deadline]] = {}
 
     def _tickets(self) -> list[str]:
@@ -82,19 +65,30 @@ class _Queue:
         os.makedirs(self._directory, exist_ok=True)
         while (tickets := self._tickets())[-1:] != [self._mine]:
             self.leave()
-            self._mine = f"{int(tickets[-1][:9]) + 1 if tickets else 0:09}-{os.urandom(6).hex()}"
+            self._mine = f"{int(tickets[-1][:9]) + 1 if tickets else 0:09}-{os.urandom(6).hex()}-{self._install}"
             Path(self._directory, self._mine).touch()
 
     def leave(self) -> None:
-        if self._mine:
+        for name in (self._mine, _RELEASED + self._mine) if self._mine else ():
             with suppress(OSError):
-                os.unlink(os.path.join(self._directory, self._mine))
+                os.unlink(os.path.join(self._directory, name))
 
-    def renew(self) -> None:
-        if self._mine and self._renewal.passed:
-            self._renewal = Deadline(TICKET_STALE / 15)
+    def renew(self) -> bool:
+        """False if this process has stood still for so long that it was taken for dead."""
+        silent = self._since_renewal.elapsed
+        if silent > TICKET_STALE / 15:
+            self._since_renewal = Stopwatch()
             with suppress(OSError), open(os.path.join(self._directory, self._mine), "r+b") as ticket:
                 ticket.write(os.urandom(8))
+        return silent < TICKET_STALE or self._mine in self._tickets()
+
+    def release_same_installs(self) -> None:
+        for name in self._tickets():
+            if name.endswith(self._install) and name != self._mine:
+                Path(self._directory, _RELEASED + name).touch()
+
+    def is_released(self) -> bool:
+        return _RELEASED + self._mine in listing(self._directory)
 
     def is_first(self) -> bool:
         tickets = self._tickets()
@@ -103,7 +97,7 @@ class _Queue:
             return False
         ahead = tickets[: tickets.index(self._mine)]
         if self._inspection.passed:
-            self._inspection = Deadline(TICKET_STALE / 6)
+            self._inspection = Deadline(TICKET_STALE / 6, running_time)
             for name in ahead:
                 self._remove_if_dead(name)
         return not ahead
@@ -113,37 +107,62 @@ class _Queue:
         with suppress(OSError):
             content = read_listed(path)
             if name not in self._seen or self._seen[name][0] != content:
-                self._seen[name] = (content, Deadline(TICKET_STALE))
+                self._seen[name] = (content, Deadline(TICKET_STALE, running_time))
             elif self._seen[name][1].passed:
                 os.unlink(path)
 
 
-@contextmanager
-def lock_source_trees(
-    trees: list[str], deadline: Deadline, raise_if_aborted: Callable[[], object]
-) -> Iterator[Callable[[], None]]:
-    """Wait until no other node or job builds in these trees.
+class Turn:
+    """One node's turn in some trees, among all nodes and jobs. `install` is the same for those that do the same."""
 
-    Yields a function to call in place of `raise_if_aborted` during the build, which also keeps the tickets alive.
-    """
-    queues: list[_Queue] = []
+    def __init__(self, trees: set[str], install: str) -> None:
+        # In one order, so that two builds cannot wait for each other. Nobody builds where nobody can write.
+        self._trees = sorted(tree for tree in trees if os.access(tree, os.W_OK))
+        self._install = install
+        self._queues: list[_Queue] = []
+        self._state_before: object = None
 
-    def keep_alive() -> None:
-        for each in queues:
-            each.renew()
-        raise_if_aborted()
-
-    try:
-        # Nobody builds in a tree that cannot be written.
-        for tree in (tree for tree in trees if os.access(tree, os.W_OK)):
-            queues.append(queue := _Queue(os.path.join(tree, ".slurm-launch", "builds")))
+    def wait(self, deadline: Deadline, raise_if_aborted: Callable[[], object]) -> None:
+        for tree in self._trees:
+            self._queues.append(queue := _Queue(tree, self._install))
             queue.join()
-            while not queue.is_first():
+            while True:
+                is_first = queue.is_first()
+                if queue.is_released():
+                    self.leave()
+                    return
+                if is_first:
+                    break
                 if deadline.passed:
-                    raise SourceTreeBusy(tree)
-                keep_alive()
+                    raise NoTurn(f"waited {format_duration(deadline.elapsed // 1)} for other builds in {tree}")
+                for each in self._queues:
+                    each.renew()
+                raise_if_aborted()
                 time.sleep(0.2)
-        yield keep_alive
-    finally:
-        for queue in queues:
-            queue.leave()
+        self._state_before = self._state_of_trees()
+
+    def keep_alive(self) -> None:
+        for queue in self._queues:
+            if not queue.renew():
+                raise NoTurn(f"was suspended, and another job has taken its turn in {queue.tree}")
+
+    def finish(self) -> None:
+        """Called once the build has succeeded."""
+        if self._queues and self._state_of_trees() == self._state_before:
+            self._queues[0].release_same_installs()
+        self.leave()
+
+    def leave(self) -> None:
+        while self._queues:
+            self._queues.pop().leave()
+
+    def _state_of_trees(self) -> object:
+        """Differs after any write, also of a file that was removed again. If that cannot be told, it always differs."""
+        state = {}
+        try:
+            for path in [*self._trees, *(entry.path for tree in self._trees for entry in walk(tree, _NOT_BUILT))]:
+                state[path] = os.lstat(path).st_ctime_ns
+                self.keep_alive()
+        except (OSError, TreeTooLarge):
+            return object()
+        return state

@@ -93,6 +93,14 @@ def disposable(product):
         yield from site_in(running.shared, product, running)
 
 
+@pytest.fixture
+def few_ports(product):
+    """Two nodes with a short SrunPortRange, few MPI ports, and a firewall. MPI over TCP cannot work there."""
+    leave_out(why_unavailable())
+    with Cluster(2, features=["few-ports"]) as running:
+        yield from site_in(running.shared, product, running)
+
+
 @pytest.fixture(scope="session")
 def production_cluster():
     features = ("gpus", "prolog", "accounting", "aliases", "private-tmp")

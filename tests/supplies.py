@@ -18,14 +18,14 @@ MPI4PY = "mpi4py==4.1.2"
 SUITE = ("pytest", MPI4PY, "pytest-cov", "pytest-mpi", "pytest-xdist", "pytest-split", "filelock", "tenacity")
 
 
-def run(*words):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=900)
+def run(*words, env=None):
+    done = subprocess.run(list(map(str, words)), env=env, capture_output=True, text=True, timeout=900)
     assert not done.returncode, done.stdout + done.stderr
     return done.stdout
 
 
-def pip(*words):
-    return run(sys.executable, "-m", "pip", "--disable-pip-version-check", *words)
+def pip(*words, env=None):
+    return run(sys.executable, "-m", "pip", "--disable-pip-version-check", *words, env=env)
 
 
 def cached(name, make):
@@ -80,11 +80,14 @@ def install_product(directory, source=CHECKOUT):
     return directory / "env/bin"
 
 
-def mpi4py_tests():
-    def fetch(path):
-        pip("download", "--no-deps", "--no-binary", "mpi4py", "--no-build-isolation", "--dest", path, MPI4PY)
-        with tarfile.open(next(path.glob("*.tar.gz"))) as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)
-            archive.extractall(path)
+def unpack_source(requirement, directory):
+    name = requirement.partition("=")[0]
+    pip("download", "--no-deps", "--no-binary", name, "--no-build-isolation", "--dest", directory, requirement)
+    with tarfile.open(next(directory.glob("*.tar.gz"))) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(directory)
+    return next(directory.glob(f"{name}-*/"))
 
-    return next(cached("mpi4py", fetch).glob("mpi4py-*/test"))
+
+def mpi4py_tests():
+    return next(cached("mpi4py", lambda path: unpack_source(MPI4PY, path)).glob("mpi4py-*/test"))

@@ -1,4 +1,4 @@
-"""The two sides of a back end: the client's scheduler, and the supervisor's allocation."""
+"""The two sides of a back end: the client's job back end, and the supervisor's allocation."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -75,12 +75,19 @@ class LaunchRequest(NamedTuple):
     all_gpus: bool = False  # and all of its GPUs.
 
 
+class ListenOn(NamedTuple):
+    """Where the supervisor's port may be."""
+
+    host: str = ""  # Empty is every address.
+    ports: range = range(0)  # Those that a firewall leaves open. Empty is any.
+
+
 class Allocation(Protocol):
     """The nodes that a supervisor has, and how it starts steps on them."""
 
     job: JobRef
     nodes: tuple[str, ...]
-    listen_on: str
+    listen_on: ListenOn
     names: tuple[str, ...]  # How the nodes reach this machine.
     one_machine: bool  # The nodes are only pretended, and share their CPUs and GPUs.
     cpus_per_task: int  # The job's, or 0.

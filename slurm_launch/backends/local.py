@@ -11,9 +11,16 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
-from slurm_launch.backends.base import JobPhase, JobStatus, LaunchRequest, spawn
+from slurm_launch.backends.base import JobPhase, JobStatus, LaunchRequest, ListenOn, spawn
 from slurm_launch.core.clock import Deadline, parse_slurm_time
-from slurm_launch.core.environment import GPU_LISTS, PRETEND_HOSTS, PRETEND_RANK, ROCR_LIST, outside_job
+from slurm_launch.core.environment import (
+    GPU_LISTS,
+    MPIEXEC_UNBOUND,
+    PRETEND_HOSTS,
+    PRETEND_RANK,
+    ROCR_LIST,
+    outside_job,
+)
 from slurm_launch.core.gpus import narrow_gpus
 from slurm_launch.core.processes import birth
 from slurm_launch.core.run_options import RoleOptions, RunOptions
@@ -22,15 +29,7 @@ from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import JobRef, block_layout
 
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
-# As variables, not flags, so that another MPI's mpiexec can ignore them.
-_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
+_OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", **MPIEXEC_UNBOUND}
 
 
 def process_ref(pid: int) -> JobRef:
@@ -96,8 +95,8 @@ def _machines_gpus(asked: int) -> dict[str, str]:
 class LocalAllocation:
     """Pretend nodes on this machine."""
 
-    listen_on = "127.0.0.1"
-    names: tuple[str, ...] = (listen_on,)
+    listen_on = ListenOn("127.0.0.1")
+    names: tuple[str, ...] = (listen_on.host,)
     one_machine = True
     cpus_per_task = 0
     most_steps = most_steps_on_node = 0
@@ -119,7 +118,7 @@ class LocalAllocation:
         self._mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 
     def address_of(self, node: str) -> str:
-        return self.listen_on
+        return self.listen_on.host
 
     def layout(self, options: RoleOptions) -> tuple[str, ...]:
         return self._layout

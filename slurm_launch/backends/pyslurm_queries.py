@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import re
 import signal
 import threading
 from collections.abc import Callable
@@ -12,15 +11,11 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from slurm_launch.backends.base import JobPhase, JobStatus
-from slurm_launch.backends.slurm_commands import CommandQueries, call, phase_of, trace
+from slurm_launch.backends.slurm_commands import CommandQueries, call, phase_of, release_of, trace
 from slurm_launch.rundir.spec import JobRef
 
 T = TypeVar("T")
 _TIMEOUT = 5.0
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
 def _version() -> str:
@@ -86,7 +81,7 @@ class PyslurmQueries(CommandQueries):
         theirs.close()
         self.in_use = True
         ours = self._ask(_version)
-        if not ours or _release(ours) != _release(call(["sbatch", "--version"]).stdout):
+        if not ours or release_of(ours) != release_of(call(["sbatch", "--version"]).stdout):
             self._retire()
 
     def _retire(self) -> None:

@@ -1,10 +1,11 @@
-"""The scheduler for Slurm: the batch script, and getting it into the queue exactly once."""
+"""The back end for Slurm: the batch script, and getting it into the queue exactly once."""
 
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
+from slurm_launch.backends.accounting import alone_exceeds_limit, limit_behind
 from slurm_launch.backends.base import JobStatus
 from slurm_launch.backends.pyslurm_queries import best_queries
 from slurm_launch.backends.slurm_commands import UNREACHABLE, call, on_cluster
@@ -194,14 +195,18 @@ class SlurmBackend:
         failed = {node for node, _, reason in rows if "prolog" in reason.lower()}
         return tuple(node for node in nodes if node in failed)
 
-    def breaks_a_limit_in_all(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> bool:
-        """A pending job's reason is that of one partition only, so Slurm is asked about each."""
-        argv = ["sbatch", "--test-only", *sbatch_options(self._info, self._options, attempt, ())]
+    def never_starts(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> bool:
+        """For a reason to pend that leaves a doubt. It is that of one partition only, so Slurm is asked about each."""
+        if limit_behind(status.reason):
+            return all(alone_exceeds_limit(job, status.reason, name) for name in status.partitions or [""])
+        argv = ["sbatch", "--test-only", *sbatch_options(self._info, self._options, attempt, ()), "--wrap=true"]
+        if status.reason == "InvalidAccount":
+            return "Invalid account" in call(argv, env=self._env()).stderr
         for name in status.partitions:
-            # --test-only knows the limits of a QOS, but overlooks a partition's time limit.
+            # --test-only overlooks a partition's time limit.
             limits = call(["sinfo", *on_cluster(job), "-h", f"--partition={name}", "-o", "%l %s"]).stdout
             if not exceeds_partition(limits, status.time_left, self._options.nodes):
-                tried = call([*argv, f"--partition={name}", "--wrap=true"], env=self._env())
+                tried = call([*argv, f"--partition={name}"], env=self._env())
                 if not _OVER_A_LIMIT.search(tried.stderr):
                     return False
         return True

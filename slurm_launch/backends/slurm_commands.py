@@ -93,10 +93,14 @@ def srun_version() -> str:
     return call(["srun", "--version"]).stdout
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
 def refuse_old_slurm(version: str) -> None:
     """`version` is what `srun --version` has printed. One that cannot be read is given the benefit of the doubt."""
-    found = re.search(r"slurm\S* ((\d+)\.(\d+)\S*)", version)
-    if found and (int(found[2]), int(found[3])) < OLDEST_RELEASE:
+    found = re.search(r"slurm\S* (\d+\.\d+\S*)", version)
+    if found and release_of(found[1]) < OLDEST_RELEASE:
         raise UsageError(
             f"this is Slurm {found[1]}, and slurm-launch needs 22.05 or newer: "
             "before that, `srun --overlap` does not let steps share memory and GPUs"

@@ -4,10 +4,20 @@ import os
 import subprocess
 from collections.abc import Mapping
 
-from slurm_launch.backends.base import JobStatus, LaunchRequest, spawn
+from slurm_launch.backends.base import JobStatus, LaunchRequest, ListenOn, spawn
 from slurm_launch.backends.job_record import read_record
+from slurm_launch.backends.site_config import port_range, read_site_config
 from slurm_launch.backends.slurm_commands import CommandQueries, trace
-from slurm_launch.core.environment import NODE_ROOT, carried_into_container, for_slurm_commands, outside_step
+from slurm_launch.core.environment import (
+    NAMED_SUPERVISOR,
+    NODE_ROOT,
+    asks_gpus_per_task,
+    binds_gpus,
+    carried_into_container,
+    for_slurm_commands,
+    outside_step,
+    without_steering,
+)
 from slurm_launch.core.names import expand_counts, expand_hostlist
 from slurm_launch.core.options import Trait
 from slurm_launch.core.outcome import UsageError
@@ -18,16 +28,25 @@ from slurm_launch.rundir.spec import JobRef
 _JOB_SHAPE = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_TASKS_PER_NODE", "SLURM_HOSTFILE")
 _TASK_CPUS = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_CPUS_PER_GPU")
 _JOB_GPUS = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU")
-_GPU_BINDING = ("SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+_GPU_BINDING = ("SLURM_GPU_BIND", "SLURM_TRES_BIND")
+# With none of these, srun starts one task on each node, though SLURM_TASKS_PER_NODE counts every CPU.
+_TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK")
+_CRAY_PORTS = 2  # The fewest that Slurm itself would reserve for a step.
+MPI_PLUGINS = (
+    "Open MPI needs --mpi=pmix; MPICH and Intel MPI need --mpi=pmi2, and Intel MPI also I_MPI_PMI_LIBRARY; "
+    "Cray MPICH needs --mpi=cray_shasta"
+)
 _CONTAINER_LISTS = ("--container-env", "--container-mounts")
 
 
-def srun_argv(request: LaunchRequest, job_nodes: tuple[str, ...], env: Mapping[str, str], gpus: list[str]) -> list[str]:
-    """`gpus` are the arguments that ask for the step's GPUs, and that say whether it may overlap others."""
+def srun_argv(
+    request: LaunchRequest, job_nodes: tuple[str, ...], env: Mapping[str, str], resources: list[str]
+) -> list[str]:
+    """`resources` ask for the step's GPUs, ports and network, and say whether it may overlap others."""
     options = request.options
     # --wait=0, or a site's WaitTime kills ranks once the first has exited. A rank's parent exits 0
     # whatever its command does, so a bad exit means that a rank could not start at all.
-    argv = ["srun", f"--job-name={request.name}", *gpus, "--wait=0", "--export=ALL"]
+    argv = ["srun", f"--job-name={request.name}", *resources, "--wait=0", "--export=ALL"]
     if options is None:
         argv += ["--mpi=none", "--kill-on-bad-exit=0", "--no-kill", "--cpu-bind=none"]
     else:
@@ -43,6 +62,8 @@ def srun_argv(request: LaunchRequest, job_nodes: tuple[str, ...], env: Mapping[s
         elif cpus := options.cpus_per_task or env.get("SLURM_CPUS_PER_TASK"):
             argv.append(f"--cpus-per-task={cpus}")  # Since 22.05, srun does not inherit -c from the job.
         argv += _pyxis_argv(request, options, env) if options.container_image else options.srun_arg
+        if request.all_gpus and any(word.startswith("--gpu-bind") for word in options.srun_arg):
+            argv.append("--gpu-bind=none")  # The last one counts.
     return [*argv, *request.argv]
 
 
@@ -81,10 +102,8 @@ def gpu_arguments(request: LaunchRequest, counted: Mapping[str, int], per_task: 
         return ["--overlap", f"--gpus-per-node={options.gpus_per_node}"], bool(counted)
     if not counted or (options and per_task and not request.all_gpus):
         return ["--overlap"], False
-    if not options:
-        return ["--overlap", "--gres=none"], True
     counts = {counted[node] for node in request.hosts or counted}
-    if len(counts) == 1:
+    if len(counts) == 1 or not options:  # The agents need GPUs for --node-check, and take what every node has.
         return ["--overlap", f"--gpus-per-node={min(counts)}" if min(counts) else "--gres=none"], True
     if request.all_gpus:
         raise UsageError("worlds and roles need the same number of GPUs on every node; ask with --gpus-per-node")
@@ -95,12 +114,11 @@ def gpu_arguments(request: LaunchRequest, counted: Mapping[str, int], per_task: 
 class SlurmAllocation:
     """The job that this process is in, or the one that --jobid names."""
 
-    listen_on = ""
     one_machine = False
-    most_steps = most_steps_on_node = 0
 
     def __init__(self, options: RunOptions) -> None:
-        self._env = outside_step(os.environ)
+        # --in-allocation has the variables of the user's shell, which no sbatch has filtered.
+        self._env = without_steering(outside_step(os.environ))
         record = read_record(options.jobid) if options.jobid else None
         if record:
             self._env = for_slurm_commands(os.environ) | record.environment()
@@ -108,22 +126,47 @@ class SlurmAllocation:
         self.job = JobRef(env["SLURM_JOB_ID"])
         self.nodes = tuple(expand_hostlist(env["SLURM_JOB_NODELIST"]))
         self.cpus_per_task = int(env.get("SLURM_CPUS_PER_TASK", 0))
-        # Slurm 24.11 sets only the second.
-        self.gpus_per_task = "SLURM_GPUS_PER_TASK" in env or "gres/gpu" in env.get("SLURM_TRES_PER_TASK", "")
+        self.gpus_per_task = binds_gpus(env)
         borrowed = options.in_allocation or bool(record)
         if borrowed and options.nodes:
             if options.nodes.least > len(self.nodes):
                 raise UsageError(f"the run needs {options.nodes.least} nodes, and the allocation has {len(self.nodes)}")
             self.nodes = self.nodes[: options.nodes.most]
+        self._own_shape = borrowed and bool(options.nodes or options.ntasks or options.ntasks_per_node)
         self.counted_gpus: Mapping[str, int] = {}
-        if self.gpus_per_task or not env.keys().isdisjoint(_JOB_GPUS):
+        if asks_gpus_per_task(env) or not env.keys().isdisjoint(_JOB_GPUS):
             gpus = (record or read_record(self.job.id)).gpus
             self.counted_gpus = {node: gpus.get(node, 0) for node in self.nodes}
         names = (os.environ.get("SLURMD_NODENAME"), os.uname().nodename)
         self.names = tuple(dict.fromkeys(filter(None, names)))
         if options.supervisor_host:
             self.names = (options.supervisor_host,)
-        self._own_shape = borrowed and bool(options.nodes or options.ntasks or options.ntasks_per_node)
+            env[NAMED_SUPERVISOR] = "1"
+        self._site = read_site_config()
+        self.listen_on = ListenOn(ports=self._site.srun_ports)
+        self.most_steps = self._site.steps_by_srun_ports(len(self.nodes))
+        limits = (self._site.steps_by_network(len(self.nodes)), self._steps_by_mpi_ports(options))
+        self.most_steps_on_node = min(filter(None, limits), default=0)
+
+    def _steps_by_mpi_ports(self, options: RunOptions) -> int:
+        if not (self._site.mpi_ports and options.mpi == "cray_shasta"):
+            return 0
+        # A job that manages its own steps has only the ports that it has reserved.
+        reserved = read_record(self.job.id).fields.get("ResvPorts", "")
+        ports = sum(len(port_range(span)) or 1 for span in reserved.split(",")) if reserved else 0
+        return max(1, (ports or len(self._site.mpi_ports)) // _CRAY_PORTS)
+
+    def _network_arguments(self, request: LaunchRequest) -> list[str]:
+        """Keep a step from taking what it has no use for. Only Cray's PMI needs reserved ports."""
+        options, arguments = request.options, []
+        if self._site.can_forgo_network and not options:
+            arguments.append("--network=no_vni")
+        if self._site.mpi_ports:
+            if not options or options.mpi != "cray_shasta":
+                arguments.append("--resv-ports=0")
+            elif request.all_cpus:
+                arguments.append(f"--resv-ports={_CRAY_PORTS}")
+        return arguments
 
     def address_of(self, node: str) -> str:
         return node
@@ -132,7 +175,7 @@ class SlurmAllocation:
         counts = expand_counts(self._env.get("SLURM_TASKS_PER_NODE", ""))
         if self._own_shape and options.ntasks:
             counts = [len(range(first, options.ntasks, len(self.nodes))) for first in range(len(self.nodes))]
-        elif self._own_shape or not counts:
+        elif self._own_shape or not counts or self._env.keys().isdisjoint(_TASK_COUNTS):
             counts = [options.ntasks_per_node or int(self._env.get("SLURM_NTASKS_PER_NODE", 1))] * len(self.nodes)
         return tuple(node for node, count in zip(self.nodes, counts, strict=False) for _ in range(count))
 
@@ -144,14 +187,16 @@ class SlurmAllocation:
                 left_out = [name for name in left_out if name != "SLURM_NTASKS_PER_NODE"]
         if request.all_cpus:
             left_out += _TASK_CPUS
-        gpus, replaced = gpu_arguments(request, self.counted_gpus, self.gpus_per_task)
+        gpus, replaced = gpu_arguments(request, self.counted_gpus, asks_gpus_per_task(env))
         if replaced:
-            left_out += _JOB_GPUS + _GPU_BINDING
+            left_out += (*_JOB_GPUS, "SLURM_TRES_PER_TASK")
+        if request.all_gpus or not request.options or (replaced and asks_gpus_per_task(env)):
+            left_out += _GPU_BINDING
         for name in left_out:
             env.pop(name, None)
         if request.node_root:
             env[NODE_ROOT] = request.node_root
-        argv = srun_argv(request, self.nodes, env, gpus)
+        argv = srun_argv(request, self.nodes, env, gpus + self._network_arguments(request))
         trace(argv, "")
         return [spawn(argv, env, request.log)]
 
@@ -160,6 +205,5 @@ class SlurmAllocation:
 
     def mpi_advice(self, options: RoleOptions) -> str:
         return (
-            f"--mpi={options.mpi} does not suit this MPI. Open MPI needs --mpi=pmix; MPICH and Intel MPI "
-            "need --mpi=pmi2. `srun --mpi=list` shows what this cluster has."
+            f"--mpi={options.mpi} does not suit this MPI. {MPI_PLUGINS}. `srun --mpi=list` shows what this cluster has."
         )

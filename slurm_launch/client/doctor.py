@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from slurm_launch.backends.site_config import SiteConfig, read_site_config
 from slurm_launch.backends.slurm_commands import call
+from slurm_launch.backends.srun import MPI_PLUGINS
 from slurm_launch.core.codec import decode
 from slurm_launch.core.files import tail
 from slurm_launch.core.names import name_ranks
@@ -16,11 +18,15 @@ from slurm_launch.report.text import findings_text
 from slurm_launch.results.verdict import Verdict
 
 _NETWORK_FILESYSTEMS = re.compile(r"nfs|lustre|gpfs|beegfs|ceph|cifs|panfs|wekafs|fuse")
+_ENOUGH_STEPS = 16
 # For each fault that can end the job: which check fails, and the remedy.
 _FAULTS = {
     Fault.NOT_SHARED: ("workspace", "run from a directory that every node mounts, or set --run-dir to one"),
     Fault.PYTHON: ("Python", "install Python 3.11 or newer on the nodes, and name it with --python"),
-    Fault.NO_ROUTE: ("TCP", "open the ephemeral ports between nodes, or set --supervisor-host"),
+    Fault.NO_ROUTE: (
+        "TCP",
+        "open SrunPortRange between nodes, or with none the ephemeral ports; or set --supervisor-host",
+    ),
     Fault.NODE_DIR: ("node directory", "set --node-dir to a local disk that you can write to"),
     Fault.NONE: ("job", "mend the cause above, and run doctor again"),
 }
@@ -49,6 +55,23 @@ def slurm_checks(mpi: str) -> Iterator[Check]:
     plugins = sorted(set(re.findall(r"\b(none|pmi2|pmix\w*|cray_shasta)\b", reply.stdout + reply.stderr)))
     remedy = "" if mpi in plugins else f"there is no {mpi}: choose another with --mpi, or have Slurm built with it"
     yield Check("MPI plugins", ", ".join(plugins) or reply.stderr.strip(), remedy)
+    yield from site_checks(read_site_config())
+
+
+def site_checks(site: SiteConfig) -> Iterator[Check]:
+    """What bounds the number of worlds. A run keeps within it, so none of this is a fault."""
+    if steps := site.steps_by_network(nodes=2):
+        remedy = "at most that many worlds and services share a node; give tests more ranks to keep it busy"
+        yield Check("network", f"Slingshot has room for {steps} of a run's steps on a node", remedy, fatal=False)
+    else:
+        yield Check("network", "no limit on steps")
+    if steps := site.steps_by_srun_ports(nodes=2):
+        ports = site.srun_ports
+        found = f"SrunPortRange={ports[0]}-{ports[-1]} has room for {steps} of a run's steps"
+        remedy = "for more worlds at once, have the range widened by five ports for each"
+        yield Check("srun's ports", found, remedy if steps < _ENOUGH_STEPS else "", fatal=False)
+    else:
+        yield Check("srun's ports", "any")
 
 
 def job_checks(verdict: Verdict, options: RunOptions) -> Iterator[Check]:
@@ -67,8 +90,18 @@ def job_checks(verdict: Verdict, options: RunOptions) -> Iterator[Check]:
     yield _node_directory(ranks, pretend=options.local)
     yield Check("Python", ", ".join(sorted({rank.python for rank in ranks})))
     yield Check("TCP", f"all {len(ranks)} ranks reached the supervisor")
+    if len(set(step.hosts)) > 1:
+        yield _firewall(ranks[-1], step.hosts)
     yield _gpus(ranks, step.hosts, options)
-    yield _allreduce(ranks)
+    yield mpi_check(ranks, options.mpi)
+
+
+def _firewall(last: ProbeResult, hosts: Sequence[str]) -> Check:
+    if not last.port_error:
+        return Check("firewall", f"{hosts[-1]} reached an ephemeral port of {hosts[0]}")
+    found = f"{hosts[-1]} cannot reach an ephemeral port of {hosts[0]}: {last.port_error}"
+    remedy = "--torch-env, services and MPI over TCP need such ports: have them opened between a job's nodes"
+    return Check("firewall", found, remedy, fatal=False)
 
 
 def _gpus(ranks: Sequence[ProbeResult], hosts: Sequence[str], options: RunOptions) -> Check:
@@ -105,16 +138,27 @@ def _node_directory(ranks: Sequence[ProbeResult], pretend: bool) -> Check:
     return Check("node directory", f"{found} is local and lockable")
 
 
-def _allreduce(ranks: Sequence[ProbeResult]) -> Check:
+def _vendors_remedy(rank: ProbeResult, mpi: str) -> str:
+    if rank.vendor_mpi == "cray" and mpi != "cray_shasta":
+        return "Cray MPICH is loaded, and needs --mpi=cray_shasta"
+    if rank.vendor_mpi == "intel" and not (mpi == "pmi2" and rank.has_pmi_library):
+        return "Intel MPI is loaded, and needs --mpi=pmi2, with I_MPI_PMI_LIBRARY set to Slurm's libpmi2.so"
+    return ""
+
+
+def mpi_check(ranks: Sequence[ProbeResult], mpi: str) -> Check:
     if all(rank.mpi_size == len(ranks) for rank in ranks):
         return Check("MPI", f"an allreduce through mpi4py reached all {len(ranks)} ranks")
+    remedy = _vendors_remedy(ranks[0], mpi)
     if any(rank.mpi_size is None and not rank.mpi_error for rank in ranks):
-        remedy = "give doctor the run's --requirements or --source"
+        remedy = remedy or "give doctor the run's --requirements or --source"
         return Check("MPI", "not checked: mpi4py is not installed", remedy, fatal=False)
     if error := max((rank.mpi_error for rank in ranks), key=len):
         found = f"the allreduce failed: {error}"
+        if "gds_shmem" in error:
+            remedy = "PMIx's shared memory is hidden, as by a /tmp for each job: add --env PMIX_MCA_gds=hash"
     elif all(rank.mpi_size == 1 for rank in ranks):
         found = "each rank was alone in its world"
     else:
         found = f"the allreduce did not reach all {len(ranks)} ranks"
-    return Check("MPI", found, "Open MPI needs --mpi=pmix; MPICH and Intel MPI need --mpi=pmi2")
+    return Check("MPI", found, remedy or MPI_PLUGINS)

@@ -1,9 +1,11 @@
 """Which environment variables name a rank or a job. All others are the user's, and are left alone."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 
 NODE_ROOT = "SLURM_LAUNCH_NODE_ROOT"  # Tells a rank in a container where its host keeps installs.
+NAMED_SUPERVISOR = "SLURM_LAUNCH_NAMED_SUPERVISOR"  # Set with --supervisor-host: ranks try no other address.
 PRETEND_HOSTS = "SLURM_LAUNCH_PRETEND_HOSTS"  # --local: the node of each rank.
 PRETEND_RANK = "SLURM_LAUNCH_PRETEND_RANK"  # --local, with no mpiexec to number the ranks.
 
@@ -21,7 +23,7 @@ _RANK = (
     *("OMPI_MCA_orte_ess_", "OMPI_MCA_orte_hnp_uri", "OMPI_MCA_orte_local_daemon_uri", "OMPI_MCA_orte_num_"),
     *("OMPI_MCA_orte_app_num", "OMPI_MCA_orte_precondition_", "OMPI_MCA_orte_bound_at_launch"),
     *("OMPI_MCA_orte_top_session_dir", "OMPI_MCA_orte_jobfam_session_dir", "OMPI_MCA_orte_node_regex"),
-    *("SLURM_STEP", "SLURM_PMIXP_", "SLURM_PMIX_MAPPING", "SLURM_PMI2_", "SLURM_SRUN_", "SLURM_PTY_"),
+    *("SLURM_STEP_", "SLURM_STEPID", "SLURM_PMIXP_", "SLURM_PMIX_MAPPING", "SLURM_PMI2_", "SLURM_SRUN_", "SLURM_PTY_"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_TASK_PID"),
     *("SLURM_LAUNCH_NODE_IPADDR", "SLURM_LAUNCH_PRETEND_"),
 )
@@ -38,6 +40,7 @@ _JOB = (
     *("SLURMD_", "SLURM_JOB", "SLURM_ARRAY_", "SLURM_HET_", "SLURM_SUBMIT_", "SLURM_RESTART_COUNT", "SLURM_LAUNCH_"),
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NNODES", "SLURM_NODE", "SLURM_TASKS_PER_NODE", "SLURM_HOSTFILE"),
     *("SLURM_CPUS_", "SLURM_GPUS", "SLURM_GRES", "SLURM_MEM_PER_", "SLURM_TRES_", "SRUN_CPUS_PER_TASK"),
+    "SLURM_STEPMGR",
 )
 # Inside a job, Slurm has turned most of that job's options into variables. These are known not to be among them.
 _SETTINGS = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_PMIX_", *_SET_BY_SRUN)
@@ -54,6 +57,16 @@ _STEERING = (
 # ROCm applies this list first. The others are then indices into what it has left, and HIP's beats CUDA's.
 ROCR_LIST = "ROCR_VISIBLE_DEVICES"
 GPU_LISTS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", ROCR_LIST, "ZE_AFFINITY_MASK")
+# Left alone, Open MPI refuses more ranks than cores, and binds ranks to cores that the caller was not given.
+# As variables, not flags, so that another MPI's mpiexec can ignore them.
+MPIEXEC_UNBOUND = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+# These send Hydra, the mpiexec of MPICH and Intel MPI, back to srun. Slurm sets most of them itself.
+_HYDRA_BY_SRUN = ("HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER", "I_MPI_HYDRA_BOOTSTRAP", "I_MPI_PMI_LIBRARY")
 # Where an MPI is installed, and what it was built with.
 _INSTALLATION = r"(?i)(prefix|root|home|(?<!tmp)dir|path|_files?|_(cc|cxx|fc|f77|f90))$"
 
@@ -76,18 +89,39 @@ def outside_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def scrubbed(env: dict[str, str], given: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Without the job's variables too: an MPI that sees a job around it tries to join that job's step."""
+    """For a command that may run mpiexec, which is to stay on this node and on this process's CPUs.
+
+    The job's variables go too: an MPI that sees a job around it tries to join that job's step.
+    """
     ours = {name: value for name, value in outside_step(env).items() if name.startswith("SLURM_LAUNCH_")}
+    kept = {name: value for name, value in outside_job(env).items() if not name.startswith(_HYDRA_BY_SRUN)}
+    # Open MPI 4 removes its directory when it looks empty, under another mpiexec that is just starting.
+    session = {"OMPI_MCA_orte_top_session_dir": f"{env.get('TMPDIR') or '/tmp'}/ompi.{os.urandom(6).hex()}"}
     # What --env has set stays. PATH stays as it is now, with the install at its front.
     users = {name: value for name, value in given if name != "PATH"}
-    return outside_job(env) | ours | users
+    return MPIEXEC_UNBOUND | session | kept | ours | users
+
+
+def without_steering(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(_STEERING) and name != "SBATCH_WAIT"}
 
 
 def for_slurm_commands(env: Mapping[str, str]) -> dict[str, str]:
     """Also what a batch job gets, since sbatch hands on its own environment."""
-    kept = {name: value for name, value in outside_job(env).items() if not name.startswith(_STEERING)}
-    kept.pop("SBATCH_WAIT", None)
-    return kept
+    return without_steering(outside_job(env))
+
+
+def asks_gpus_per_task(env: Mapping[str, str]) -> bool:
+    """Slurm 24.11 sets only the second variable."""
+    return "SLURM_GPUS_PER_TASK" in env or "gres/gpu" in env.get("SLURM_TRES_PER_TASK", "")
+
+
+def binds_gpus(env: Mapping[str, str]) -> bool:
+    """Whether srun keeps each rank to GPUs of its own."""
+    binding = env.get("SLURM_GPU_BIND") or env.get("SLURM_TRES_BIND", "").partition("gpu:")[2]
+    if binding:
+        return "none" not in binding
+    return asks_gpus_per_task(env) or "SLURM_NTASKS_PER_GPU" in env
 
 
 def carried_into_container(env: Mapping[str, str]) -> list[str]:

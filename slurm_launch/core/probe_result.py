@@ -15,3 +15,6 @@ class ProbeResult(NamedTuple):
     looked_up_after: float | None = None  # and until it was found by name. None if it never did.
     mpi_size: int | None = None  # The result of an allreduce. None if there is no mpi4py, or it failed.
     mpi_error: str = ""
+    port_error: str = ""  # Why it could not call an ephemeral port of rank 0.
+    vendor_mpi: str = ""  # "cray" or "intel", if that MPI's module is loaded.
+    has_pmi_library: bool = False  # I_MPI_PMI_LIBRARY names a file.

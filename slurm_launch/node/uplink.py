@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from slurm_launch.core.clock import Deadline
+from slurm_launch.core.environment import NAMED_SUPERVISOR
 from slurm_launch.core.outcome import Fault, LaunchError, Outcome
 from slurm_launch.core.protocol import Beat, Hello, Lines, Message, Ping, PluginOrder, Signalled, parse
 from slurm_launch.core.step import StepSpec
@@ -115,8 +116,12 @@ class Uplink:
 
 def _connect(step: StepSpec, node: str) -> socket.socket:
     deadline, address = Deadline(min(step.heartbeat_timeout, _CONNECT_TIMEOUT)), step.address
+    hosts = address.hosts
+    # srun runs beside the supervisor, and this is the address at which slurmd has reached it.
+    if NAMED_SUPERVISOR not in os.environ and (sruns := os.environ.get("SLURM_LAUNCH_NODE_IPADDR")):
+        hosts = (sruns, *hosts)
     while True:
-        for host in address.hosts:
+        for host in hosts:
             try:
                 # As bytes, the name needs no import of the IDNA codec.
                 return socket.create_connection((host.encode(), address.port), timeout=5)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import socket
 import subprocess
 import sys
 from collections.abc import Callable
@@ -10,10 +11,11 @@ from shutil import which
 
 from slurm_launch.core.clock import Stopwatch, wait_until
 from slurm_launch.core.codec import encode
-from slurm_launch.core.files import is_listed
+from slurm_launch.core.files import is_listed, read_listed, write_atomically
 from slurm_launch.core.gpus import visible_gpus
 from slurm_launch.core.probe_result import ProbeResult
 from slurm_launch.node.directory import user_root
+from slurm_launch.rank.torch_env import address_of
 
 _TIMEOUT = 70.0
 _ALLREDUCE = "from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(1))"
@@ -45,6 +47,11 @@ def _filesystem(path: str) -> str:
     return max(holding)[2]
 
 
+def _both_ends(text: str) -> str:
+    """MPI gives the cause first, and Python last."""
+    return text if len(text) < 700 else f"{text[:300]}\n...\n{text[-400:]}"
+
+
 def _allreduce() -> tuple[int | None, str]:
     """Its result, or else why it failed. Neither, if no Python here has mpi4py."""
     for python in filter(None, (which("python3"), sys.executable)):
@@ -59,9 +66,25 @@ def _allreduce() -> tuple[int | None, str]:
             return None, "no answer in 60s"
         answer = reply.stdout.strip().rpartition("\n")[2]
         if reply.returncode or not answer.isdecimal():
-            return None, reply.stderr.strip()[-500:] or "it crashed"
+            return None, _both_ends(reply.stderr.strip()) or "it crashed"
         return int(answer), ""
     return None, ""
+
+
+def _call(address_file: Path) -> str:
+    """Why the call failed, if it did."""
+    try:
+        host, port = read_listed(address_file).decode().split()
+        socket.create_connection((host, int(port)), timeout=5).close()
+    except OSError as error:
+        return str(error)
+    return ""
+
+
+def _vendor_mpi() -> str:
+    if "CRAY_MPICH_DIR" in os.environ:
+        return "cray"
+    return "intel" if "I_MPI_ROOT" in os.environ else ""
 
 
 def probe_this_rank(directory: Path, node_dir: str) -> None:
@@ -69,16 +92,23 @@ def probe_this_rank(directory: Path, node_dir: str) -> None:
     root, first = user_root(node_dir, os.environ), rank == 0
     found = ProbeResult(platform.python_version(), root, _filesystem(root), visible_gpus(os.environ))
     witness = Path(root, f"doctor-{directory.parent.name}")
+    listener, address_file = socket.create_server(("", 0)), directory / "address"
     if first:
         witness.touch()
+        address = f"{address_of(os.environ['SLURM_LAUNCH_NODE'])} {listener.getsockname()[1]}"
+        write_atomically(address_file, address.encode())
     if size > 1 and rank in (0, size - 1):
         _one_way(directory, "meet", first, is_listed)
         found = found._replace(
             sees_first_rank=is_listed(witness),
+            port_error="" if first else _call(address_file),
             listed_after=_one_way(directory, "listed", first, is_listed),
             looked_up_after=_one_way(directory, "looked-up", first, Path.exists),
         )
     if first:
         witness.unlink()
+    listener.close()
+    has_pmi_library = os.path.isfile(os.environ.get("I_MPI_PMI_LIBRARY", ""))
+    found = found._replace(vendor_mpi=_vendor_mpi(), has_pmi_library=has_pmi_library)
     mpi_size, mpi_error = _allreduce()
     sys.stdout.buffer.write(encode(found._replace(mpi_size=mpi_size, mpi_error=mpi_error)))

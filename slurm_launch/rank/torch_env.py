@@ -4,16 +4,17 @@ import os
 import socket
 from collections.abc import Collection
 
-from slurm_launch.core.environment import PRETEND_HOSTS
+from slurm_launch.core.environment import PRETEND_HOSTS, binds_gpus
+from slurm_launch.core.gpus import visible_gpus
 from slurm_launch.node.identity import Identity
 
 
 def host_rendezvous(identity: Identity) -> str:
     """On rank 0: the address, the port and the id that all ranks are to share, as one line."""
-    return f"{_address(identity.node)} {_reserve_port()} slurm-launch-{os.urandom(8).hex()}"
+    return f"{address_of(identity.node)} {_reserve_port()} slurm-launch-{os.urandom(8).hex()}"
 
 
-def _address(node: str) -> str:
+def address_of(node: str) -> str:
     """At some sites, a node's name is an alias that only Slurm knows."""
     if PRETEND_HOSTS in os.environ:
         return "127.0.0.1"
@@ -58,5 +59,13 @@ def add_torch_env(env: dict[str, str], identity: Identity, rendezvous: str, give
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,  # There is no agent, so rank 0 must serve the store itself.
     }
+    if binds_gpus(env) and 0 < len(visible_gpus(env)) < neighbours:
+        # LOCAL_RANK must name a device that the rank sees, so each rank counts as a node of its own.
+        places |= {
+            "LOCAL_RANK": 0,
+            "LOCAL_WORLD_SIZE": 1,
+            "GROUP_RANK": identity.rank,
+            "GROUP_WORLD_SIZE": identity.size,
+        }
     env.update({name: value for name, value in settings.items() if name not in env})
     env.update({name: str(value) for name, value in places.items() if name not in given})

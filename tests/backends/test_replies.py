@@ -3,6 +3,7 @@
 import pytest
 
 from slurm_launch.backends import slurm_commands
+from slurm_launch.backends.accounting import exceeds, limit_behind
 from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.backends.sbatch import exceeds_partition, sbatch_options
 from slurm_launch.backends.slurm_commands import parse_status, refuse_old_slurm
@@ -32,6 +33,7 @@ def test_dead_nodes_are_added_to_the_users_own(tmp_path):
         ("QOSMinGRES", ("a",), True),
         ("DependencyNeverSatisfied", ("a", "b"), True),
         ("PartitionTimeLimit", ("a", "b"), False),
+        ("InvalidAccount", ("a",), False),
         ("QOSMaxJobsPerUserLimit", ("a",), False),
         ("QOSMaxGRESPerUser", ("a",), False),
         ("AssocGrpCpuLimit", ("a",), False),
@@ -40,6 +42,24 @@ def test_dead_nodes_are_added_to_the_users_own(tmp_path):
 def test_only_a_limit_that_never_lifts_is_refused(reason, partitions, refused):
     status = JobStatus(JobPhase.PENDING, "PENDING", reason, partitions=partitions)
     assert bool(reason_to_give_up(1, None, status, Waits(1, 60, 1, 60))) == refused
+
+
+@pytest.mark.parametrize(
+    ("asked", "over"),
+    [
+        ("cpu=64,mem=2G,node=2", False),
+        ("mem=2.50G", True),
+        ("node=3", True),
+        ("gres/gpu=8", False),
+        ("gres/gpu:a100=2", True),
+    ],
+)
+def test_a_request_is_held_against_the_most_generous_limit_whatever_is_in_use(asked, over):
+    records = (
+        "GrpTRES=cpu=1(0)\n  MaxTRESPU=cpu=N(9),mem=2048(2048),node=1(1),gres/gpu=N(0),gres/gpu:a100=1(0)\n"
+        "  MaxTRESPU=cpu=N(0),node=2(0)"
+    )
+    assert exceeds(asked, limit_behind("QOSMaxGRESPerUser"), records) == over
 
 
 def test_a_partitions_own_limits():

@@ -1,11 +1,9 @@
 """Submitting and following, as sites really are. Shims give only the replies that this cluster cannot."""
 
-import importlib.util
 import re
 
 import pytest
 
-from slurm_launch.backends.base import JobPhase
 from tests.cluster.harness import until
 
 SHAPE = 'echo "shape $SLURM_JOB_PARTITION $SLURM_JOB_NUM_NODES $SLURM_LAUNCH_WORLD_SIZE"'
@@ -121,41 +119,6 @@ def test_a_result_that_shows_late_or_outlives_slurms_record_stands(slurm):
 def test_ranks_that_cannot_reach_the_supervisor_say_so(slurm):
     run = slurm.run("--supervisor-host=head", "--heartbeat-timeout=1", "--", "true", expect=12)
     assert "cannot reach the supervisor" in run.result["cause"] and len(run.result["attempts"]) == 1
-
-
-CONTRACT = """
-import subprocess, sys, time
-from slurm_launch.backends.pyslurm_queries import CommandQueries, PyslurmQueries
-from slurm_launch.rundir.spec import JobRef
-queries = PyslurmQueries() if sys.argv[1] == "pyslurm" else CommandQueries()
-def submit(*options):
-    return JobRef(subprocess.check_output(["sbatch", "--parsable", *options, "--wrap", "sleep 100"], text=True).strip())
-def await_phase(job, phase):
-    for _ in range(300):
-        if (status := queries.status(job)).phase.value == phase: return status
-        time.sleep(0.1)
-held, running = submit("--begin=now+1hour"), submit("-N2")
-status = await_phase(held, "pending")
-print(status.state, status.reason, bool(status.start))
-status = await_phase(running, "running")
-print(status.state, status.nodes, status.preempted)
-print(queries.cancel(held), queries.cancel(running), await_phase(running, "ended").state)
-print(queries.status(JobRef("999999")).phase.value, getattr(queries, "in_use", "commands"))
-"""
-
-
-@pytest.mark.parametrize("through", ["commands", "pyslurm"])
-def test_commands_and_pyslurm_keep_one_contract(slurm, through):
-    """With no matching pyslurm, the second case proves that Slurm's commands take over."""
-    installed = importlib.util.find_spec("pyslurm")
-    env = {"PYTHONPATH": installed.origin.rpartition("/pyslurm/")[0]} if installed else {}
-    used = "commands" if through == "commands" else bool(installed)
-    assert slurm.spawn("python", "-c", CONTRACT, through, env=env).wait(0).output.splitlines() == [
-        "PENDING BeginTime True",
-        "RUNNING n[1-2] False",
-        "True True CANCELLED",
-        f"{JobPhase.ENDED.value} {used}",
-    ]
 
 
 def test_doctor_finds_a_healthy_cluster_healthy_and_names_remedies(slurm):

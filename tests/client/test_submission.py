@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 
 from tests.cluster.harness import until
 from tests.rank.test_containers import TEMPLATES
@@ -25,8 +26,19 @@ def test_doctor_counts_gpus(production):
     assert "ok    GPUs: 3 for ranks 0-1" in production.tool("doctor", "--gpus-per-node=3").output
 
 
-def test_a_limit_that_never_lifts_is_refused_in_slurms_words(production):
-    assert "QOSMaxNodePerJobLimit" in production.run("--qos=small", "--", "true", expect=4).result["cause"]
+def test_a_limit_that_never_lifts_is_refused_in_slurms_words_and_one_that_does_is_waited_for(production):
+    slurm = partial(production.cluster.check, "head")
+    holder = slurm("sbatch", "--parsable", "--qos=narrow", "-o", "/dev/null", "--wrap", "sleep 500")
+    until(lambda: f"{holder} RUNNING" in production.cluster.jobs())
+    waiting = production.start("--qos=narrow", "--", "true", shape=("-N1", "--exclude=n1"))
+    waiting.wait_for("QOSMaxNodePerUserLimit")
+    refused = {
+        limit: production.start(f"--qos={qos}", "--", "true") for qos, limit in (("small", "Job"), ("narrow", "User"))
+    }
+    for limit, run in refused.items():
+        assert f"QOSMaxNodePer{limit}Limit" in run.wait(4).result["cause"]
+    slurm("scancel", holder)
+    waiting.wait(0)
 
 
 def test_one_usable_partition_is_enough(production):

@@ -69,7 +69,7 @@ class Prolog(Feature):
 
 
 class Accounting(Feature):
-    """slurmdbd, with the QOS `short` (10 minutes), `small` (1 node) and `single` (1 job at a time)."""
+    """slurmdbd, with the QOS `short` (10 minutes), `small` (1 node for a job) and `narrow` (1 node for a user)."""
 
     programs = ("slurmdbd", "mariadbd", "mariadb-install-db", "sacctmgr")
 
@@ -98,10 +98,12 @@ class Accounting(Feature):
         # The head's loopback is its own, so nothing else can reach a server that asks for no password.
         serving = (f"--socket={data}/socket", "--bind-address=127.0.0.1", "--skip-grant-tables")
         check("head", "setsid", "--fork", "mariadbd", *shared, *serving, f"--log-error={self.root}/log/database.log")
-        until(lambda: self._succeeds("mariadb-admin", "--no-defaults", serving[0], "ping"), what="the database")
+        # slurmdbd would create it, but MariaDB 11.8's connector is useless after a connection that has failed.
+        create = ("mariadb-admin", "--no-defaults", serving[0], "create", "slurm_acct_db")
+        until(lambda: self._succeeds(*create), what="the database")
         check("head", "slurmdbd")
         until(lambda: self._succeeds("sacctmgr", "-i", "add", "cluster", "test"), what="slurmdbd")
-        limits = {"short": "MaxWall=10", "small": "MaxTRESPerJob=node=1", "single": "MaxJobsPerUser=1"}
+        limits = {"short": "MaxWall=10", "small": "MaxTRESPerJob=node=1", "narrow": "MaxTRESPerUser=node=1"}
         for name, limit in limits.items():
             check("head", "sacctmgr", "-i", "add", "qos", name, limit)
         check("head", "sacctmgr", "-i", "modify", "account", "root", "set", f"qos+={','.join(limits)}")
@@ -157,6 +159,8 @@ class PrivateTmp(Feature):
         (self.root / "job-tmp").mkdir()
         (self.root / "job_container.conf").write_text(f"BasePath={self.root}/job-tmp\n")
         self.cluster.settings.update(JobContainerType="job_container/tmpfs", PrologFlags="Contain")
+        # PMIx 5 would keep its shared memory in slurmstepd's /tmp, where no task can see it, even under bare srun.
+        self.cluster.env["PMIX_MCA_gds"] = "hash"
 
     def prepare_node(self, node):
         own = self.root / "job-tmp" / node  # Slurm adds the node's name to BasePath.
@@ -173,6 +177,26 @@ class Aliases(Feature):
         names = ",".join(cluster.hostnames[node] for node in cluster.nodes)
         addresses = ",".join(map(cluster.address, cluster.nodes))
         cluster.settings["NodeName"] += f" NodeHostname={names} NodeAddr={addresses}"
+
+
+class FewPorts(Feature):
+    """Ports for the agents' srun and two more, and a firewall that closes all others but Slurm's own.
+
+    Steps reserve MPI ports, of which there are too few for two. Where Slurm can, jobs manage their own steps.
+    """
+
+    SRUN_PORTS = "60001-60016"
+
+    def configure(self):
+        self.cluster.settings.update(SrunPortRange=self.SRUN_PORTS, MpiParams="ports=12000-12003")
+        if self.cluster.release >= (24, 5):
+            self.cluster.settings.update(SlurmctldParameters="enable_stepmgr", PrologFlags="Contain")
+
+    def prepare_node(self, node):
+        """A node may not call a port outside the range. Answers come from Slurm's ports or the range, and pass."""
+        open_ports = (f"{end} {ports}" for end in ("sport", "dport") for ports in ("6817-6819", self.SRUN_PORTS))
+        rules = [f"ip rule add priority 1 ipproto tcp {ports} lookup main" for ports in open_ports]
+        self.cluster.check(node, "sh", "-ec", "; ".join([*rules, "ip rule add priority 2 ipproto tcp prohibit"]))
 
 
 class Pyxis(Feature):
@@ -233,5 +257,6 @@ FEATURES = {
     "cgroups": Cgroups,
     "private-tmp": PrivateTmp,
     "aliases": Aliases,
+    "few-ports": FewPorts,
     "pyxis": Pyxis,
 }

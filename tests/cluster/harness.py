@@ -4,6 +4,7 @@ A host is a set of namespaces whose first process reads a pipe from us. When tha
 because we were killed, the kernel ends all that runs there. No host has a route out.
 """
 
+import functools
 import os
 import shlex
 import shutil
@@ -64,6 +65,12 @@ def why_unavailable(features=()):
     return f"the test cluster needs {', '.join(missing)}" if missing else ""
 
 
+@functools.cache
+def slurm_release():
+    version = subprocess.check_output(["slurmctld", "-V"], env={"PATH": SYSTEM_PATH}, text=True, timeout=30)
+    return tuple(map(int, version.split()[-1].split(".")[:2]))
+
+
 class Cluster:
     """With `cache`, each node remembers look-ups in `shared` for that many seconds, as NFS does.
 
@@ -73,6 +80,7 @@ class Cluster:
     def __init__(self, nodes=3, cache=0, features=()):
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.hostnames = {host: host for host in ("head", *self.nodes)}
+        self.release = slurm_release()
         self._cache = cache
         self._feature_names = features
         self._holders = {}
@@ -116,7 +124,7 @@ class Cluster:
         lines = CONFIG.format(root=root, nodes=len(self.nodes)).strip().splitlines()
         self.settings = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
         self._write_config()
-        (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._release_year() >= 24 else "")
+        (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self.release >= (24,) else "")
         for feature in self._features:
             feature.configure()
         self._write_config()
@@ -132,10 +140,6 @@ class Cluster:
     def _write_config(self):
         settings = "".join(f"{key}={value}\n" for key, value in self.settings.items())
         (self.root / "slurm.conf").write_text(settings + PARTITIONS)
-
-    def _release_year(self):
-        version = subprocess.check_output(["slurmctld", "-V"], env=self.env, text=True, timeout=30)
-        return int(version.split()[-1].split(".")[0])
 
     def address(self, host):
         return f"10.91.0.{250 if host == 'head' else host[1:]}"

@@ -1,5 +1,7 @@
 """Only what names a rank or a job is scrubbed."""
 
+import pytest
+
 from slurm_launch.core.environment import (
     carried_into_container,
     for_slurm_commands,
@@ -53,4 +55,26 @@ def test_torch_env_leaves_what_the_user_set():
 
 def test_a_scrubbed_command_keeps_our_variables_but_not_sruns_with_the_same_prefix():
     env = {"SLURM_LAUNCH_RANK": "0", "SLURM_LAUNCH_NODE_IPADDR": "10.0.0.1", "SLURM_JOB_ID": "7", "PMIX_RANK": "0"}
-    assert scrubbed(env, [("PMIX_RANK", "5")]) == {"SLURM_LAUNCH_RANK": "0", "PMIX_RANK": "5"}
+    env |= {"HYDRA_BOOTSTRAP": "slurm", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS": "--external-launcher"}
+    left = {name: value for name, value in scrubbed(env, [("PMIX_RANK", "5")]).items() if "_MCA_" not in name}
+    assert left == {"SLURM_LAUNCH_RANK": "0", "PMIX_RANK": "5"}
+
+
+def test_the_step_manager_belongs_to_the_job():
+    assert kept(outside_step, "SLURM_STEPMGR", "SLURM_STEPID") == ["SLURM_STEPMGR"]
+    assert kept(outside_job, "SLURM_STEPMGR") == []
+
+
+@pytest.mark.parametrize(
+    ("gpus", "binding", "place"),
+    [
+        ("1", {"SLURM_GPUS_PER_TASK": "1"}, ["0", "1", "2"]),
+        ("0", {"SLURM_TRES_BIND": "gres/gpu:map_gpu:1,0"}, ["0", "1", "2"]),
+        ("2,3", {"SLURM_GPUS_PER_TASK": "2"}, ["1", "2", "1"]),
+        ("0", {}, ["1", "2", "1"]),
+    ],
+)
+def test_local_rank_names_a_device_of_a_rank_that_has_its_own(gpus, binding, place):
+    env = {"CUDA_VISIBLE_DEVICES": gpus, "MASTER_PORT": "5", **binding}
+    add_torch_env(env, Identity(2, 1, "n2", ["n1", "n2", "n2"]), "n1 29 slurm-launch-1", ())
+    assert [env[name] for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_PORT")] == [*place, "5"]

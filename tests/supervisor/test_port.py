@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import pytest
 
+from slurm_launch.backends.base import ListenOn
 from slurm_launch.core import protocol
 from slurm_launch.supervisor.cluster.clock import Clock
 from slurm_launch.supervisor.steps.port import Port
@@ -16,7 +17,7 @@ def hello(token):
 
 class Harness:
     def __init__(self, heartbeat_timeout):
-        self.port = Port("127.0.0.1", "right", heartbeat_timeout, 8, Clock(), print)
+        self.port = Port(ListenOn("127.0.0.1"), "right", heartbeat_timeout, 8, Clock(), print)
         self.heard = []
         self.serving = asyncio.create_task(self.port.serve(self.admit, self.admit))
 

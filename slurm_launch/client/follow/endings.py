@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from slurm_launch.backends.accounting import limit_behind
 from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.logged_error import last_logged_error
@@ -10,20 +11,25 @@ from slurm_launch.core.outcome import Fault, Outcome
 from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import CANCELLED, Concluded, Finding
 
-# The reasons for which a job pends for ever. A limit on what a user or a group has at once is not one: that lifts.
-_NEVER_STARTS = re.compile(
-    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|DependencyNeverSatisfied|InvalidAccount|InvalidQOS"
-    r"|(Account|QOS)NotAllowed|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+# The reasons that never lift. The first kind may hold for only one of a job's partitions.
+_PARTITIONS_LIMIT = re.compile(
+    r"Partition(NodeLimit|TimeLimit|Config)|BadConstraints|(Account|QOS)NotAllowed"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
 )
+_FINAL = ("DependencyNeverSatisfied", "InvalidQOS")
 
 
 def is_refused(status: JobStatus) -> bool:
-    """Whether its reason to pend can never lift. With several partitions, that may hold for only one of them."""
-    return status.phase is JobPhase.PENDING and bool(_NEVER_STARTS.fullmatch(status.reason))
+    """Whether its reason to pend alone shows that the job will never start."""
+    in_only_partition = len(status.partitions) <= 1 and _PARTITIONS_LIMIT.fullmatch(status.reason)
+    return status.phase is JobPhase.PENDING and bool(status.reason in _FINAL or in_only_partition)
 
 
-def depends_on_partition(status: JobStatus) -> bool:
-    return len(status.partitions) > 1 and not status.reason.startswith(("Dependency", "Invalid"))
+def may_be_refused(status: JobStatus) -> bool:
+    """Whether Slurm must be asked more. 23.11 and 24.05 also say InvalidAccount of jobs that will run."""
+    reason = status.reason
+    doubtful = reason == "InvalidAccount" or _PARTITIONS_LIMIT.fullmatch(reason) or limit_behind(reason)
+    return status.phase is JobPhase.PENDING and bool(doubtful)
 
 
 def refusal(attempt: int, status: JobStatus) -> Concluded:
@@ -84,15 +90,15 @@ class Waits(NamedTuple):
 
 
 def reason_to_give_up(
-    attempt: int, start: AttemptState | None, status: JobStatus | None, waits: Waits
+    attempt: int, state: AttemptState | None, status: JobStatus | None, waits: Waits
 ) -> Concluded | None:
     """For a job that has not ended. `status` is set only when there is a fresh answer."""
-    if status and is_refused(status) and not depends_on_partition(status):
+    if status and is_refused(status):
         return refusal(attempt, status)
     if (
         status
         and status.phase in (JobPhase.PENDING, JobPhase.UNKNOWN)
-        and not start
+        and not state
         and waits.watched > waits.queue_limit
     ):
         reason = f"the job was still pending after {format_duration(waits.queue_limit)} ({status.reason})"
@@ -100,8 +106,8 @@ def reason_to_give_up(
     if waits.silent <= waits.stall_limit:
         return None
     # No retry: the old job is not known to have ended.
-    if start and start.conclusion:
-        return start.conclusion._replace(retry=False, provisional=False)
+    if state and state.conclusion:
+        return state.conclusion._replace(retry=False, provisional=False)
     return Concluded(
         Outcome.INFRASTRUCTURE, f"the job was lost: no sign of life for {format_duration(waits.stall_limit)}"
     )
@@ -109,7 +115,7 @@ def reason_to_give_up(
 
 def is_over(ledger: Ledger) -> bool:
     """Whether the run directory alone shows that nothing more will happen."""
-    start = ledger.last
-    if not (start and start.conclusion) or ledger.retry_is_due:
+    state = ledger.last
+    if not (state and state.conclusion) or ledger.retry_is_due:
         return False
-    return bool(start.closed and not start.conclusion.provisional) or start.ended
+    return bool(state.closed and not state.conclusion.provisional) or state.ended

@@ -6,11 +6,10 @@ from slurm_launch.backends.slurm_commands import REVOKED
 from slurm_launch.client.follow.endings import (
     Waits,
     after_earlier_attempt,
-    depends_on_partition,
     ending_after_cancel,
     ending_of,
     is_over,
-    is_refused,
+    may_be_refused,
     reason_to_give_up,
     refusal,
 )
@@ -36,7 +35,7 @@ class Follower:
     def __init__(self, watcher: RunWatcher, started: bool = False) -> None:
         """`started`: this client has made the run. One that has only attached leaves the job alone when it fails."""
         self._started = started
-        self._partitions_checked = 0  # The latest attempt whose partitions Slurm was asked about.
+        self._examined: set[tuple[int, str]] = set()  # Each attempt's reasons to pend that Slurm was asked about.
         self._watcher = watcher
         self._ledger = watcher.ledger
         self._submitter = Submitter(watcher)
@@ -67,70 +66,80 @@ class Follower:
             raise
 
     def _next_attempt(self) -> AttemptDir:
-        start, run, dead = self._ledger.last, self._watcher.run, self._ledger.dead_nodes
-        if not (start and start.ended and start.conclusion):
-            return run.attempt(start.attempt if start else 1)
+        state, run, dead = self._ledger.last, self._watcher.run, self._ledger.dead_nodes
+        if not (state and state.ended and state.conclusion):
+            return run.attempt(state.attempt if state else 1)
         again = "submitting again" + (f", without {name_some(dead)}" if dead else "")
-        self._watcher.console.say(f"attempt {start.attempt} ended: {start.conclusion.reason}; {again}")
-        return run.attempt(start.attempt + 1)
+        self._watcher.console.say(f"attempt {state.attempt} ended: {state.conclusion.reason}; {again}")
+        return run.attempt(state.attempt + 1)
 
-    def _start_of(self, attempt: AttemptDir) -> AttemptState | None:
-        start = self._ledger.last
-        return start if start and start.attempt == attempt.number else None
+    def _state_of(self, attempt: AttemptDir) -> AttemptState | None:
+        state = self._ledger.last
+        return state if state and state.attempt == attempt.number else None
 
     def _watch(self, attempt: AttemptDir, job: JobRef) -> None:
-        watcher, options = self._watcher, self._watcher.options
-        poller = Poller(self._submitter.scheduler, job)
+        """Returns once the attempt has ended, whoever has ended it."""
+        watcher = self._watcher
+        poller = Poller(self._submitter.backend, job)
         watched = watcher.silent_for = Stopwatch()
-        queue_limit = options.queue_timeout or float("inf")
-        while True:
-            watcher.look()
-            start = self._start_of(attempt)
-            closed = bool(start and start.closed)
-            names = listing(attempt.path)
-            if is_over(self._ledger) or attempt.ending_file.name in names:
-                if watcher.cancelled and not job.is_process:
-                    self._submitter.cancel()
-                return
-            if closed or attempt.orphan_marker.name in names:
-                poller.hurry("the supervisor has gone")
-            elif not start and watched.elapsed > queue_limit:
+        while not self._has_ended(attempt, poller):
+            state = self._state_of(attempt)
+            waits = self._waits(watched)
+            if not state and waits.watched > waits.queue_limit:
                 poller.hurry("the queue timeout has passed")
-            status = poller.answer()
-            if status and status.phase is JobPhase.ENDED:
-                return self._settle(attempt, job, status)
-            if status:
-                self._tell(job, status, began=bool(start))
-            # A queued job can only be cancelled. A supervisor gets time to end its run itself.
-            supervisor_can_cancel = bool(start or job.is_process) and not closed
-            if watcher.cancelled and (not supervisor_can_cancel or watcher.cancel_is_overdue):
-                ending: Concluded | None = ending_after_cancel(start.conclusion if start else None)
-            else:
-                waits = Waits(watched.elapsed, queue_limit, watcher.silent_for.elapsed, options.stall_limit)
-                ending = reason_to_give_up(attempt.number, start, status, waits)
-                if status and not ending:
-                    ending = self._refusal_by_every_partition(attempt, job, status)
-                if ending and not start:
-                    ending = after_earlier_attempt(ending, self._ledger)
-            if ending:
+            if status := poller.answer():
+                if status.phase is JobPhase.ENDED:
+                    return self._settle(attempt, job, status)
+                self._tell(job, status, began=bool(state))
+            if ending := self._forced_cancel(job, state) or self._reason_to_give_up(attempt, job, status, watched):
                 self._submitter.cancel()
                 attempt.end(ending)
                 return
-            watcher.pause(self._pause(start, watched))
+            watcher.pause(self._pause(state, watched))
+        if watcher.cancelled and not job.is_process:
+            self._submitter.cancel()
 
-    def _refusal_by_every_partition(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> Concluded | None:
-        scheduler = self._submitter.scheduler
-        if not (is_refused(status) and depends_on_partition(status) and isinstance(scheduler, SlurmBackend)):
-            return None
-        if self._partitions_checked == attempt.number:
-            return None
-        self._partitions_checked = attempt.number
-        answer = self._watcher.call_while_watching(lambda: scheduler.breaks_a_limit_in_all(attempt, job, status))
-        return refusal(attempt.number, status) if answer.done and answer.result() else None
+    def _has_ended(self, attempt: AttemptDir, poller: Poller) -> bool:
+        """Reads the run directory. If that shows only that the supervisor has gone, Slurm must say why."""
+        self._watcher.look()
+        state, names = self._state_of(attempt), listing(attempt.path)
+        if (state and state.closed) or attempt.orphan_marker.name in names:
+            poller.hurry("the supervisor has gone")
+        return is_over(self._ledger) or attempt.ending_file.name in names
 
-    def _pause(self, start: AttemptState | None, watched: Stopwatch) -> float:
+    def _waits(self, watched: Stopwatch) -> Waits:
+        options, silent = self._watcher.options, self._watcher.silent_for.elapsed
+        return Waits(watched.elapsed, options.queue_timeout or float("inf"), silent, options.stall_limit)
+
+    def _forced_cancel(self, job: JobRef, state: AttemptState | None) -> Concluded | None:
+        """A queued job can only be cancelled. A supervisor gets time to end its run itself."""
+        has_supervisor = not state.closed if state else job.is_process
+        if not self._watcher.cancelled or (has_supervisor and not self._watcher.cancel_is_overdue):
+            return None
+        return ending_after_cancel(state.conclusion if state else None)
+
+    def _reason_to_give_up(
+        self, attempt: AttemptDir, job: JobRef, status: JobStatus | None, watched: Stopwatch
+    ) -> Concluded | None:
+        state = self._state_of(attempt)
+        ending = reason_to_give_up(attempt.number, state, status, self._waits(watched))
+        if status and not ending and self._never_starts(attempt, job, status):
+            ending = refusal(attempt.number, status)
+        if ending and not state:
+            return after_earlier_attempt(ending, self._ledger)
+        return ending
+
+    def _never_starts(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> bool:
+        backend, question = self._submitter.backend, (attempt.number, status.reason)
+        if not (may_be_refused(status) and isinstance(backend, SlurmBackend)) or question in self._examined:
+            return False
+        self._examined.add(question)
+        answer = self._watcher.call_while_watching(lambda: backend.never_starts(attempt, job, status))
+        return answer.done and answer.result()
+
+    def _pause(self, state: AttemptState | None, watched: Stopwatch) -> float:
         """The nearer the end may be, the shorter."""
-        if start and start.conclusion:
+        if state and state.conclusion:
             return 0.003 + self._watcher.silent_for.elapsed / 10
         tests_left = max(0, len(self._ledger.planned) - len(self._ledger.judged))
         return 0.02 + tests_left / 1000 + watched.elapsed / 600
@@ -155,24 +164,24 @@ class Follower:
     def _settle(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> None:
         def closed() -> bool:
             self._watcher.look()
-            start = self._start_of(attempt)
-            return bool(start and start.closed)
+            state = self._state_of(attempt)
+            return bool(state and state.closed)
 
         explained = status.ending() or job.is_process or is_listed(attempt.orphan_marker)
         wait_until(closed, 0 if explained else _LAST_FILE)
-        start = self._start_of(attempt)
+        state = self._state_of(attempt)
         if is_over(self._ledger):
             return
         check_journals(self._ledger)
-        conclusion = start.conclusion if start else None
-        ending = ending_of(conclusion, bool(start), status, attempt.log_tail(), str(attempt.run.path))
-        nodes = start.nodes if start and start.nodes else expand_hostlist(status.nodes)
-        scheduler = self._submitter.scheduler
+        conclusion = state.conclusion if state else None
+        ending = ending_of(conclusion, bool(state), status, attempt.log_tail(), str(attempt.run.path))
+        nodes = state.nodes if state and state.nodes else expand_hostlist(status.nodes)
+        backend = self._submitter.backend
         # A node's Prolog has run by the time that any rank has started there.
-        ended_early = not (self._watcher.cancelled or (start and start.timeline)) and not ending.dead_nodes
-        if ended_early and isinstance(scheduler, SlurmBackend) and (failed := scheduler.failed_prologs(job, nodes)):
+        ended_early = not (self._watcher.cancelled or (state and state.timeline)) and not ending.dead_nodes
+        if ended_early and isinstance(backend, SlurmBackend) and (failed := backend.failed_prologs(job, nodes)):
             reason = f"the Prolog failed on {name_some(failed)}"
             ending = Concluded(Outcome.INFRASTRUCTURE, reason, retry=True, dead_nodes=failed)
-        if ending.retry and not ending.dead_nodes and (dead := scheduler.dead_nodes(job, nodes)):
+        if ending.retry and not ending.dead_nodes and (dead := backend.dead_nodes(job, nodes)):
             ending = ending._replace(reason=f"a node failed: {name_some(dead)} is down", dead_nodes=dead)
         attempt.end(ending_after_cancel(ending) if self._watcher.cancelled else ending)

@@ -17,8 +17,8 @@ def pause_before(question: int, elapsed: float) -> float:
 class Poller:
     """Asks about one job, on a schedule, in the background."""
 
-    def __init__(self, scheduler: JobBackend, job: JobRef) -> None:
-        self._scheduler = scheduler
+    def __init__(self, backend: JobBackend, job: JobRef) -> None:
+        self._backend = backend
         self._job = job
         self._question: Background[JobStatus] | None = None
         self._reasons: set[str] = set()
@@ -42,5 +42,5 @@ class Poller:
             self._next = Deadline(self._pause())
             return question.result()
         if not self._question and self._next.passed:
-            self._question = Background(lambda: self._scheduler.status(self._job))
+            self._question = Background(lambda: self._backend.status(self._job))
         return None

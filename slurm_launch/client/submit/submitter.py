@@ -40,7 +40,7 @@ class Submitter:
         self.submitted_first = False  # This client has submitted the run's first attempt.
 
     @cached_property
-    def scheduler(self) -> JobBackend:
+    def backend(self) -> JobBackend:
         watcher = self._watcher
         info = watcher.ledger.info
         if not info.is_batch_job:
@@ -52,8 +52,6 @@ class Submitter:
         if is_listed(run.environment_file):
             saved: dict[str, str] = json.loads(read_listed(run.environment_file))
             return saved
-        if len(run.attempts()) > 1:
-            self._watcher.console.say("warning: this run has not kept its environment, so the retry has this client's")
         return os.environ
 
     def ensure_submitted(self, attempt: AttemptDir) -> JobRef | None:
@@ -68,12 +66,12 @@ class Submitter:
         if self._watcher.cancelled and not is_listed(attempt.claim):
             attempt.end(CANCELLED)
             return None
-        scheduler = self.scheduler  # Made here, because it may fork, and the calls to it have threads.
+        backend = self.backend  # Made here, because it may fork, and the calls to it have threads.
         if write_once(attempt.claim, f"{os.uname().nodename} {os.getpid()}\n".encode()):
-            return self._submit(attempt, scheduler)
-        return self._await_other_client(attempt, scheduler)
+            return self._submit(attempt, backend)
+        return self._await_other_client(attempt, backend)
 
-    def _submit(self, attempt: AttemptDir, scheduler: JobBackend) -> JobRef | None:
+    def _submit(self, attempt: AttemptDir, backend: JobBackend) -> JobRef | None:
         dead = self._watcher.ledger.dead_nodes
         info = self._watcher.ledger.info
         if attempt.number == 1:
@@ -83,7 +81,7 @@ class Submitter:
         def submit() -> JobRef:
             if attempt.number == 1 and info.backend is not Backend.LOCAL:
                 refuse_old_slurm(srun_version())
-            return scheduler.submit(attempt, dead)
+            return backend.submit(attempt, dead)
 
         work = self._watcher.call_while_watching(submit, attempt.claim.touch)
         try:
@@ -105,7 +103,7 @@ class Submitter:
             self._watcher.console.say(f"submitted job {job.id}")
         return bound
 
-    def _await_other_client(self, attempt: AttemptDir, scheduler: JobBackend) -> JobRef | None:
+    def _await_other_client(self, attempt: AttemptDir, backend: JobBackend) -> JobRef | None:
         """Wait for the client that holds the claim. It may have been killed just before its sbatch, or just after."""
         watcher, deadline, last_touched = self._watcher, Deadline(CLAIM_STALE), 0
 
@@ -115,7 +113,7 @@ class Submitter:
 
         while not attempt.job() and not attempt.ending():
             wait_until(settled, 5.0, interval=0.05 if deadline.elapsed < 3 else 0.6)
-            search = watcher.call_while_watching(lambda: scheduler.find(attempt))
+            search = watcher.call_while_watching(lambda: backend.find(attempt))
             if search.done and (job := search.result()):
                 return attempt.bind(job)
             touched = attempt.claim.stat().st_mtime_ns
@@ -128,8 +126,8 @@ class Submitter:
     def cancel(self) -> None:
         if not (job := self._job):
             return
-        scheduler = self.scheduler
-        work = Background(lambda: scheduler.cancel(job))
+        backend = self.backend
+        work = Background(lambda: backend.cancel(job))
         if not (work.wait(_CANCEL_SENT if self._watcher.cancelled else 60) and work.result()):
             warning = f"could not cancel job {job.id}; it will end itself when it sees the run directory"
             self._watcher.console.say(f"warning: {warning}")

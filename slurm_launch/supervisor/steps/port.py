@@ -3,9 +3,12 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from hmac import compare_digest
 from typing import cast
 
+from slurm_launch.backends.base import ListenOn
 from slurm_launch.core.protocol import (
     MAX_MESSAGE,
     Beat,
@@ -95,12 +98,22 @@ class Peer(asyncio.BufferedProtocol):
         self._transport.abort()
 
 
+def _listen(where: ListenOn) -> socket.socket:
+    both = not where.host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    bind = partial(socket.create_server, family=family, backlog=65535, dualstack_ipv6=both)
+    for number in where.ports:
+        with suppress(OSError):
+            return bind((where.host, number))
+    return bind((where.host, 0))
+
+
 class Port:
     """Listens, checks each caller's token, and keeps in touch with those that had it."""
 
     def __init__(
         self,
-        host: str,
+        listen_on: ListenOn,
         token: str,
         heartbeat_timeout: float,
         max_strangers: int,
@@ -112,9 +125,7 @@ class Port:
         self._token = token.encode()
         self._heartbeat_timeout = heartbeat_timeout
         self._max_strangers = max_strangers
-        both = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=65535, dualstack_ipv6=both)
+        self._listener = _listen(listen_on)
         self.number: int = self._listener.getsockname()[1]
         self._strangers: dict[Peer, None] = {}  # Oldest first.
         self._peers: set[Peer] = set()

@@ -12,7 +12,6 @@ from slurm_launch.client.request.config_file import find_config
 from slurm_launch.client.request.earlier import run_named
 from slurm_launch.client.request.rerun import rerun_request, rerun_request_for_download, unfinished_tests
 from slurm_launch.client.session import start
-from slurm_launch.core.files import is_listed
 from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.run_options import ConfigOptions, RunOptions
@@ -36,7 +35,7 @@ def rerun(words: Sequence[str]) -> Outcome:
     directory = os.path.realpath(info.directory if os.path.isdir(info.directory) else find_config().directory)
     flags = rebased(flags, os.path.relpath(".", directory))
     with chdir(directory):
-        if is_listed(earlier.spec_file):
+        if os.access(earlier.spec_file, os.R_OK):
             request = rerun_request(info, earlier.spec(), flags)
         else:
             request = rerun_request_for_download(info, parse("rerun", info.rerun, _KINDS)[0], flags)

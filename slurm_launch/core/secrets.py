@@ -14,8 +14,10 @@ _IN_URL = (
     r"""[?&](?i:[\w-]{0,20}(?:token|password|secret|key|signature))=([^\s&"']+)""",
 )
 _CREDENTIAL = re.compile(r"(?i)token|secret|passw|credential|(?<![a-z])(?:(?:api)?key|pass|pwd|pat|auth)(?![a-z])")
-# Hiding these would garble every traceback: short words such as WARN, numbers, and paths.
-_TRIVIAL = re.compile(r".{0,5}|[\d.]{0,7}|(?:/[\w.@-]+)+/?")
+# Hiding these would garble every traceback: short words such as WARNING or float32, numbers, and paths.
+_TRIVIAL = re.compile(
+    r".{0,5}|[a-z]{1,8}|[A-Z]{1,8}|b?float\d+|\d{1,7}([.,:]\d{1,5})*|(:?/[\w.@-]+)+/?|[a-z_.]+/[a-z\d_./-]*"
+)
 _TRIVIAL_CREDENTIAL = re.compile(r"(?i).{0,3}|true|false|none")
 # The fields by which a record is found, or names a file. They must stay as they are.
 _IDENTIFIERS = re.compile(

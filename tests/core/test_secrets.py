@@ -6,7 +6,8 @@ from slurm_launch.rundir.events import Blame, Finding, Judged, Retried
 
 VARIABLES = {
     "A": "1",
-    "NCCL_DEBUG": "WARN",
+    "NCCL_DEBUG": "WARNING",
+    "SUITE": "tests/unit",
     "DATA": "/shared/data",
     "PLAIN": "k3y.of+team",
     "DB_PASS": "abcd",
@@ -25,7 +26,10 @@ VARIABLES = {
             "redis://:pw@host http://host/f?a=1&private_token=t0k&b",
             "redis://:****@host http://host/f?a=1&private_token=****&b",
         ),
-        ("http://host:80/a@b WARN 1 /shared/data/x.py", "http://host:80/a@b WARN 1 /shared/data/x.py"),
+        (
+            "http://host:80/a@b WARNING tests/unit/a.py 1 /shared/data/x.py",
+            "http://host:80/a@b WARNING tests/unit/a.py 1 /shared/data/x.py",
+        ),
         ("-pk3y.of+team 'abcd' 'line-one\\nline-two'", "-p**** '****' '****\\n****'"),
     ],
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.core.clock import Deadline
-from slurm_launch.core.files import is_listed, listing, read_listed
+from slurm_launch.core.files import listing, read_listed
 from slurm_launch.core.secrets import Secrets
 from slurm_launch.rundir.events import StepBegan
 from slurm_launch.rundir.paths import RunDir
@@ -38,7 +38,8 @@ class RankOutput:
 
     @cached_property
     def _credentials(self) -> Secrets:
-        return Secrets.credentials_among(self._run.spec().variables if is_listed(self._run.spec_file) else ())
+        is_ours = os.access(self._run.spec_file, os.R_OK)
+        return Secrets.credentials_among(self._run.spec().variables if is_ours else ())
 
     def begin(self, step: StepBegan) -> None:
         self._steps[step.step] = _StepLogs(step)

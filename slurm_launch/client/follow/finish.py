@@ -1,6 +1,7 @@
 """The last things that a client does for a run: results, summary, sweep."""
 
 import json
+import os
 from contextlib import suppress
 
 from slurm_launch.client.display.console import Console
@@ -34,7 +35,7 @@ def check_journals(ledger: Ledger) -> None:
 
 def _hide_credentials_in_logs(run: RunDir, console: Console) -> None:
     """Ranks write their logs themselves, so this is the first chance. Only a run that was given any pays for it."""
-    if not is_listed(run.spec_file):
+    if not os.access(run.spec_file, os.R_OK):  # It is a download, or another user's run.
         return
     spec = run.spec()
     credentials = Secrets.credentials_among(spec.variables)

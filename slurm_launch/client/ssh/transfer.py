@@ -6,7 +6,7 @@ import shutil
 import stat
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 # A file's size, time of change and mode.
 Signature = list[int]
@@ -37,14 +37,14 @@ def _is_readable(path: str) -> bool:
     return os.path.islink(path) or os.access(path, os.R_OK | os.X_OK if os.path.isdir(path) else os.R_OK)
 
 
-def walk(root: str, below: str = "") -> Iterator[tuple[str, Signature]]:
+def walk(root: str, below: str = "", is_wanted: Callable[[str], bool] = _is_copied) -> Iterator[tuple[str, Signature]]:
     """All that is copied, by its path from `root`. A directory comes before what is in it."""
     for name in (os.path.join(below, name) for name in sorted(os.listdir(os.path.join(root, below)))):
         path = os.path.join(root, name)
-        if _is_copied(path) and (found := signature(path)):
+        if is_wanted(path) and (found := signature(path)):
             yield name, found
             if stat.S_ISDIR(found[2]) and _is_readable(path):
-                yield from walk(root, name)
+                yield from walk(root, name, is_wanted)
 
 
 def locate(parent: str) -> None:
@@ -83,7 +83,7 @@ def pack(home: str, limit: str) -> None:
     files = {f"tree/{name}": found for name, found in walk(f"{home}/tree") if found != received.get(name)}
     for top in os.listdir(f"{home}/run"):
         if os.path.isdir(f"{home}/run/{top}") and top not in _NEVER_RETURNED:
-            files |= dict([(f"run/{top}", [0]), *walk(home, f"run/{top}")])
+            files |= dict([(f"run/{top}", [0]), *walk(home, f"run/{top}", lambda _: True)])
     room, left = int(limit), []
     for name in sorted(files, key=lambda name: files[name][0]):  # So that one checkpoint does not crowd out all else.
         size = files[name][0] if name.startswith(("tree/", "run/tmp/")) else 0

@@ -63,7 +63,7 @@ def _flags_of(option: Option[Any]) -> list[str]:
 
 
 def _parser(name: str, options: Sequence[Option[Any]], listed: Sequence[Option[Any]]) -> _Parser:
-    _, operands, purpose, example = COMMANDS[name]
+    _, operands, example, purpose = COMMANDS[name]
     program = f"slurm-launch {name}"
     opening = f"{purpose}.\n\n  {program} {example}\n\nusage: {program} [OPTIONS] {operands}"
     if "RUN_DIR" in operands:

@@ -8,74 +8,35 @@ class Command(NamedTuple):
 
     function: str  # As MODULE.FUNCTION, in this package.
     operands: str = ""
-    purpose: str = ""
     example: str = ""
+    purpose: str = ""
 
 
+# fmt: off
 COMMANDS = {
-    "run": Command(
-        "run.run",
-        "-- COMMAND...",
-        "Run a command on many nodes, follow it, and give one verdict",
-        "-N 2 --ntasks-per-node 4 -- pytest tests/",
-    ),
-    "rerun": Command(
-        "rerun.rerun",
-        "[RUN_DIR]",
-        "Run what failed or did not run again, with the same options and seed",
-        "--only tests/test_io.py::test_read",
-    ),
-    "exec": Command(
-        "execute.execute",
-        "-- COMMAND...",
-        "Under your own srun: install once on each node, wait for all ranks, and become the command",
-        "--requirements requirements.txt -- pytest tests/",
-    ),
-    "script": Command(
-        "run.script",
-        "-- COMMAND...",
-        "Stage a run and print its sbatch script, for you to submit",
-        "-N 2 -- pytest tests/ >job.sbatch",
-    ),
-    "shard": Command(
-        "run.shard",
-        "-- COMMAND...",
-        "Print the tests that a run would select, and submit nothing",
-        "--splits 4 --group 1 -- pytest tests/",
-    ),
-    "attach": Command(
-        "attach.attach",
-        "[RUN_DIR]",
-        "Follow a run to its end, retries included, and exit with its code",
-        "results/nightly",
-    ),
-    "status": Command("status.status", "[RUN_DIR]", "Say how far a run is", "--json"),
-    "stacks": Command("status.stacks", "[RUN_DIR]", "Show where every rank of a live run is now", "results/nightly"),
-    "cancel": Command("attach.cancel", "[RUN_DIR]", "End a run and write its results", "results/nightly"),
-    "report": Command(
-        "report.report",
-        "[RUN_DIR...]",
-        "Write a run's results again, or merge those of shards",
-        "-o merged shard1 shard2",
-    ),
-    "history": Command(
-        "history.history",
-        "[DIR...]",
-        "Find flaky, broken and slower tests, bad nodes and the hours spent, over many runs",
-        "--since 30d -o history.html",
-    ),
-    "doctor": Command(
-        "doctor.doctor",
-        "",
-        "Check the cluster with a small job, and give a remedy for each fault",
-        "-p gpu --gpus-per-node 1",
-    ),
-    "clean": Command(
-        "clean.clean",
-        "[DIR...]",
-        "Remove old runs, and installs that nothing uses. With -N, a job does so on that many nodes too",
-        "--older-than 30d --dry-run",
-    ),
+    "run": Command("run.run", "-- COMMAND...", "-N 2 --ntasks-per-node 4 -- pytest tests/",
+        "Run a command on many nodes, follow it, and give one verdict"),
+    "rerun": Command("rerun.rerun", "[RUN_DIR]", "--only tests/test_io.py::test_read",
+        "Run what failed or did not run again, with the same options and seed"),
+    "exec": Command("execute.execute", "-- COMMAND...", "--requirements requirements.txt -- pytest tests/",
+        "Under your own srun: install once on each node, wait for all ranks, and become the command"),
+    "script": Command("run.script", "-- COMMAND...", "-N 2 -- pytest tests/ >job.sbatch",
+        "Stage a run and print its sbatch script, for you to submit"),
+    "shard": Command("run.shard", "-- COMMAND...", "--splits 4 --group 1 -- pytest tests/",
+        "Print the tests that a run would select, and submit nothing"),
+    "attach": Command("attach.attach", "[RUN_DIR]", "results/nightly",
+        "Follow a run to its end, retries included, and exit with its code"),
+    "status": Command("status.status", "[RUN_DIR]", "--json", "Say how far a run is"),
+    "stacks": Command("status.stacks", "[RUN_DIR]", "results/nightly", "Show where every rank of a live run is now"),
+    "cancel": Command("attach.cancel", "[RUN_DIR]", "results/nightly", "End a run and write its results"),
+    "report": Command("report.report", "[RUN_DIR...]", "-o merged shard1 shard2",
+        "Write a run's results again, or merge those of shards"),
+    "history": Command("history.history", "[DIR...]", "--since 30d -o history.html",
+        "Find flaky, broken and slower tests, bad nodes and the hours spent, over many runs"),
+    "doctor": Command("doctor.doctor", "", "-p gpu --gpus-per-node 1",
+        "Check the cluster with a small job, and give a remedy for each fault"),
+    "clean": Command("clean.clean", "[DIR...]", "--older-than 30d --dry-run",
+        "Remove old runs, and installs that nothing uses. With -N, a job does so on that many nodes too"),
     # How the programs start each other.
     "_follow": Command("attach.follow_for_local_client"),
     "_submit": Command("attach.submit_for_local_client"),
@@ -85,6 +46,7 @@ COMMANDS = {
     "_wrapper": Command("internal.wrapper"),
     "_probe": Command("internal.probe"),
 }
+# fmt: on
 
 
 def overview() -> str:

@@ -218,12 +218,7 @@ class EntryOptions(Options):
     install_key = repeated(
         non_empty, "FILE", "reuse the install in later jobs while this file is unchanged", Trait.FILE | Trait.SETUP
     )
-    env = repeated(
-        assignment,
-        "K=V",
-        "variable for the command; K alone passes on its present value",
-        Trait.VARIABLES,
-    )
+    env = repeated(assignment, "K=V", "variable for the command; K alone passes on its present value", Trait.VARIABLES)
     barrier_timeout = Option(
         limit, "1h", "TIME", "how long a rank that is ready waits for the others", Trait.LIMIT | Trait.CONTAINER
     )

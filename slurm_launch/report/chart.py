@@ -51,6 +51,11 @@ def joined(intervals: Iterable[Interval], gap: float = 0.0) -> list[Interval]:
     return result
 
 
+def length(intervals: Iterable[Interval]) -> float:
+    """Of the time that they cover."""
+    return sum(end - start for start, end in joined(intervals))
+
+
 def outline(x: float, y: float, width: float, height: float) -> str:
     """One rectangle of a path."""
     return f"M{round(x, 1):g} {round(y, 1):g}h{round(width, 1):g}v{round(height, 1):g}h{-round(width, 1):g}z"

@@ -1,27 +1,25 @@
 """Build HTML in which a plain string is always text."""
 
 from collections.abc import Iterable, Mapping
-from html import escape
 
 from slurm_launch.report.text import printable
+
+# Not html.escape: the client runs with the tests' PYTHONPATH, where a project's own html.py may come first.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;"})
 
 
 class Markup(str):
     """Already HTML."""
 
 
-def _attribute(keyword: str, value: object) -> str:
-    name = keyword.rstrip("_").replace("_", "-")
-    return f' {name}="{escape(printable(str(value)))}"'
+def _escaped(value: object) -> str:
+    return value if isinstance(value, Markup) else printable(str(value)).translate(_ESCAPES)
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
     """A keyword such as `class_` or `font_size` gives the attribute `class` or `font-size`."""
-    opening = name + "".join(_attribute(keyword, value) for keyword, value in attributes.items())
-    inside = "".join(
-        child if isinstance(child, Markup) else escape(printable(child), quote=False) for child in children
-    )
-    return Markup(f"<{opening}>{inside}</{name}>")
+    pairs = (f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{''.join(pairs)}>{''.join(map(_escaped, children))}</{name}>")
 
 
 def page(title: str, style: str, body: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from slurm_launch.core.clock import format_duration
-from slurm_launch.report.chart import IDLE, LEFT, Axis, Interval, bars, joined, outline
+from slurm_launch.report.chart import IDLE, LEFT, Axis, Interval, bars, joined, length, outline
 from slurm_launch.report.markup import Markup, box, label, legend, tag
 from slurm_launch.report.utilisation import WorldSpan
 from slurm_launch.results.ledger import AttemptState
@@ -77,17 +77,13 @@ def _after_release(role: str, info: RunInfo) -> Activity:
     return Activity.BETWEEN if info.judges_pytest else Activity.TESTS
 
 
-def _seconds(intervals: list[Interval]) -> float:
-    return sum(end - start for start, end in intervals)
-
-
 def idle_seconds(attempt: AttemptState, lanes: dict[Lane, Activities]) -> float:
     """Node-seconds with no install, test or service."""
     work: dict[str, list[Interval]] = {}
     for (node, _), activities in lanes.items():
         for activity in _WORK:
             work.setdefault(node, []).extend(activities.get(activity, ()))
-    busy = sum(_seconds(joined(intervals)) for intervals in work.values())
+    busy = sum(length(intervals) for intervals in work.values())
     return max(0.0, attempt.seconds * len(attempt.nodes) - busy)
 
 
@@ -133,7 +129,7 @@ def _chart(axis: Axis, lanes: dict[Lane, Activities]) -> Markup:
             )
             tip = f"{node}: {activity}"
             if activity != Activity.BETWEEN:  # That one lies under the tests too.
-                tip += f", {format_duration(_seconds(intervals))}"
+                tip += f", {format_duration(length(intervals))}"
             parts.append(bars(outlines, COLOURS[activity], tip))
     if axis.queued:
         parts.append(label(axis.origin - 20, len(lanes) * _ROW + 14, queued, "end", "#57606a"))

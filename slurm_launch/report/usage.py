@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from slurm_launch.report.chart import Interval, joined
+from slurm_launch.report.chart import Interval, length
 from slurm_launch.report.timeline import Activity, lanes_of
 from slurm_launch.report.utilisation import worlds_of
 from slurm_launch.results.ledger import AttemptState, Ledger
@@ -26,10 +26,6 @@ class Usage(NamedTuple):
         return min(nodes, slots / self.slots_per_node) if self.slots_per_node > 0 else nodes
 
 
-def _length(intervals: list[Interval]) -> float:
-    return sum(end - start for start, end in joined(intervals))
-
-
 def _seconds_by_node(attempt: AttemptState, info: RunInfo) -> Iterator[tuple[str, dict[str, float]]]:
     worlds = worlds_of(attempt, info.judged_role)
     slots = Counter(attempt.slots) if info.judges_pytest else Counter()
@@ -49,9 +45,9 @@ def _seconds_by_node(attempt: AttemptState, info: RunInfo) -> Iterator[tuple[str
             working[node] += activities.get(Activity.SERVICE, ())
     for node in attempt.nodes:
         work = working.get(node, [])
-        tests = min(attempt.seconds, in_tests.get(node, _length(work)))
+        tests = min(attempt.seconds, in_tests.get(node, length(work)))
         # A world that starts beside a running test is no reason to count the node twice.
-        install = min(attempt.seconds - tests, _length(installing.get(node, []) + work) - _length(work))
+        install = min(attempt.seconds - tests, length(installing.get(node, []) + work) - length(work))
         idle = attempt.seconds - tests - install
         yield node, {"queue": attempt.queued or 0.0, "install": install, "idle": idle, "tests": tests}
 

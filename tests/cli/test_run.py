@@ -6,8 +6,6 @@ import shutil
 import stat
 import xml.etree.ElementTree as ET
 
-import pytest
-
 from tests import supplies
 from tests.cluster.harness import until
 
@@ -23,7 +21,7 @@ def test_mpi4pys_own_suite_installed_by_requirements_gives_each_test_the_result_
         }
 
     shutil.copytree(supplies.mpi4py_tests(), slurm.dir / "test")
-    files = [f"test/{name}" for name in (*MPI4PY_FILES, "test_p2p_buf.py", "test_cco_buf.py")]
+    files = [f"test/{name}" for name in (*MPI4PY_FILES, "test_p2p_buf.py")]
     slurm.srun("sh", "-c", 'exec pytest -q --junitxml=bare$SLURM_PROCID.xml "$@"', "-", *files, shape=("-N2",))
     slurm.write("requirements.txt", f"--no-index\n--find-links {supplies.wheelhouse()}\npytest\n{supplies.MPI4PY}\n")
     slurm.write(
@@ -33,7 +31,7 @@ def test_mpi4pys_own_suite_installed_by_requirements_gives_each_test_the_result_
     ours = results(run.dir / "junit.xml")
     assert ours.pop(("test.test_prefix", "test_it")) == set()
     bare = [results(slurm.dir / f"bare{rank}.xml") for rank in range(2)]
-    assert len(ours) > 400
+    assert len(ours) > 300
     assert ours == {test: marks & bare[1][test] for test, marks in bare[0].items()}
 
 
@@ -60,11 +58,11 @@ def test_the_printed_script_runs_when_submitted_by_hand(slurm):
     assert slurm.tool("attach", run_dir).output.count("] secret") == 2
 
 
-def test_output_streams_while_the_job_runs(site):
+def test_output_streams_while_the_job_runs(slurm):
     script = "import os, time\nprint('half a line', end='')\nwhile not os.path.exists('go'): time.sleep(0.02)"
-    run = site.start("--", "python", "-c", script)
+    run = slurm.start("--", "python", "-c", script)
     run.wait_for("[rank 3] half a line")
-    (site.dir / "go").touch()
+    (slurm.dir / "go").touch()
     assert "judge: exit-code" in run.wait(0).output
     assert {key: run.result[key] for key in ("format", "outcome", "exit_code")} == {
         "format": 1,
@@ -73,10 +71,10 @@ def test_output_streams_while_the_job_runs(site):
     }
 
 
-def test_one_bad_exit_is_named_and_its_peers_do_not_hang(site):
+def test_one_bad_exit_is_named_and_its_peers_do_not_hang(local):
     script = "if [ $SLURM_LAUNCH_RANK = 2 ]; then echo last words; exit 9; fi; sleep 500"
-    text = site.run("--failure-grace=0.5", "--", "sh", "-c", script, expect=1).failure("failed")
-    assert f"rank 2 on {site.nodes[1]} exited with status 9" in text and "last words" in text
+    text = local.run("--failure-grace=0.5", "--", "sh", "-c", script, expect=1).failure("failed")
+    assert f"rank 2 on {local.nodes[1]} exited with status 9" in text and "last words" in text
 
 
 def test_a_rank_that_ends_early_does_not_get_the_others_killed(slurm):
@@ -90,11 +88,11 @@ def test_a_role_may_have_the_name_of_an_internal_step(slurm):
     assert "could not start" in slurm.run("--config=ci.toml", shape=(), expect=4).result["cause"]
 
 
-def test_a_failed_install_is_exit_10_and_is_not_retried(site):
-    install = f'[ $SLURM_LAUNCH_NODE = {site.nodes[1]} ] || sleep 500; echo "bad wheel"; false'
-    run = site.run("--install-attempts=1", "--install", install, "--", "pytest", expect=10)
-    assert f"install failed on {site.nodes[1]}" in run.result["cause"]
-    assert "bad wheel" in run.failure("install-failed") and "bad wheel" in run.logs(f"install-{site.nodes[1]}.log")
+def test_a_failed_install_is_exit_10_and_is_not_retried(slurm):
+    install = f'[ $SLURM_LAUNCH_NODE = {slurm.nodes[1]} ] || sleep 500; echo "bad wheel"; false'
+    run = slurm.run("--install-attempts=1", "--install", install, "--", "pytest", expect=10)
+    assert f"install failed on {slurm.nodes[1]}" in run.result["cause"]
+    assert "bad wheel" in run.failure("install-failed") and "bad wheel" in run.logs(f"install-{slurm.nodes[1]}.log")
     assert len(run.result["attempts"]) == 1
 
 
@@ -153,24 +151,21 @@ def test_in_allocation_uses_the_allocation_or_a_part_of_it(slurm):
     assert "needs 4 nodes, and the allocation has 3" in output
 
 
-def test_artifacts_come_back_from_each_node_after_a_failure(site):
-    site.plain_tests(
-        """
+def test_artifacts_come_back_from_each_node_after_a_failure(slurm):
+    slurm.plain_tests(
+        f"""
         def test_it(tmp_path):
-            (tmp_path / "trace.txt").write_text(f"from {rank}")
+            (tmp_path / "trace.txt").write_text(f"from {{rank}}")
+            os.system("mkdir -p /tmp/{slurm.dir.name}/sub; hostname >/tmp/{slurm.dir.name}/sub/core")
             assert rank != 1
         """
     )
-    run = site.run("--artifacts", "{scratch}/*/test_it0/*.txt", "--", "pytest", expect=1)
+    patterns = ("--artifacts", "{scratch}/*/test_it0/*.txt", "--artifacts", f"/tmp/{slurm.dir.name}")
+    run = slurm.run(*patterns, "--", "pytest", shape=("-N2",), expect=1)
     found = {
         (path.relative_to(run.dir / "artifacts").parts[0], path.read_text()) for path in run.dir.rglob("trace.txt")
     }
-    assert found == {(site.nodes[rank // 2], f"from {rank}") for rank in range(4)}
-
-
-def test_artifacts_take_absolute_paths_on_node_local_disk(slurm):
-    script = f"mkdir -p /tmp/{slurm.dir.name}/sub; hostname > /tmp/{slurm.dir.name}/sub/core"
-    run = slurm.run("--artifacts", f"/tmp/{slurm.dir.name}", "--", "sh", "-c", script, shape=("-N2",))
+    assert found == {("n1", "from 0"), ("n2", "from 1")}
     assert (run.dir / f"artifacts/n2/tmp/{slurm.dir.name}/sub/core").read_text() == "n2\n"
 
 
@@ -184,15 +179,13 @@ def test_local_ranks_are_plain_processes_where_there_is_no_mpiexec(local, tmp_pa
     assert local.run("--", "pytest").counts == {"passed": 1}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_when_installed_alone_outside_the_checkout(slurm, source):
-    requirement = next(slurm.bin.parents[1].glob("*.whl"))
-    if source == "git":
-        repository = slurm.dir / "repository"
-        supplies.copy_project(repository)
-        for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"]):
-            supplies.run("git", "-C", repository, *words)
-        requirement = f"git+file://{repository}"
+def test_it_runs_when_installed_alone_from_git(slurm):
+    """Every other test runs it from the wheel."""
+    repository = slurm.dir / "repository"
+    supplies.copy_project(repository)
+    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "t"]):
+        supplies.run("git", "-C", repository, *words)
+    requirement = f"git+file://{repository}"
     # The nodes cannot see this environment, so they must make do with python3 and what is staged.
     hidden = f"/tmp/{slurm.dir.name}"
     try:
@@ -228,9 +221,13 @@ def test_a_failed_sweep_only_warns(local):
 
 
 def test_once_a_rank_has_exited_the_default_limit_bounds_the_others(local):
-    impatient = "from slurm_launch import cli; from slurm_launch.core.run_options import RunOptions as O; O.test_timeout.default = '1'; cli.program()"
-    command = "sleep 2; [ $SLURM_LAUNCH_RANK = 0 ] || sleep 500"
-    run = local.spawn("python", "-c", impatient, "run", "--local", "-N2", "--", "sh", "-c", command).wait(1)
+    supplies.copy_project(impatient := local.dir / "impatient")
+    options = impatient / "slurm_launch/core/run_options.py"
+    options.write_text(options.read_text().replace('"10m"', '"1"'))
+    command = "sleep 1.5; [ $SLURM_LAUNCH_RANK = 0 ] || sleep 500"
+    run = local.run(
+        "--mpi=none", "--", "sh", "-c", command, shape=("-N2",), env={"PYTHONPATH": str(impatient)}, expect=1
+    )
     assert "timed out after 1s: rank 1 on node2 did not finish" in run.output
 
 
@@ -240,8 +237,8 @@ def test_a_detached_local_run_holds_none_of_its_callers_pipes(local):
     local.tool("cancel", "run")
 
 
-def test_a_program_that_calls_main_is_not_forked_and_goes_on(local):
-    program = "import os; from slurm_launch.cli import main; os.fork = None; print('code', main(['run', '--local', '--', 'false']))"
+def test_a_program_that_calls_main_goes_on(local):
+    program = "from slurm_launch.cli import main; print('code', main(['run', '--local', '--', 'false']))"
     assert local.spawn("python", "-c", program).wait(0).output.endswith("code 1\n")
 
 

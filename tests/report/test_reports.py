@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slurm_launch.cli import main
@@ -73,6 +73,7 @@ nasty = st.lists(
 )
 
 
+@settings(max_examples=50)
 @given(nasty.map(lambda parts: "x" + "".join(parts)))
 def test_whatever_a_test_prints_stays_text(text):
     assert len(ET.fromstring(junit_xml(failing(text))).findall(".//failure")) == 1

@@ -12,22 +12,7 @@ from slurm_launch.core.names import name_some, plural
 from slurm_launch.core.outcome import Status
 from slurm_launch.report.text import counts_text, layout_text
 from slurm_launch.results.ledger import Ledger
-from slurm_launch.rundir.events import (
-    Began,
-    Blame,
-    Concluded,
-    Judged,
-    NodePhase,
-    Notice,
-    Planned,
-    PytestFound,
-    Replanned,
-    Retried,
-    Running,
-    StepBegan,
-    StepPhase,
-    Widened,
-)
+from slurm_launch.rundir import events
 from slurm_launch.rundir.journal import Entry
 
 LISTED_WORLDS = 8  # When several run at once, later ones get a line only with -v.
@@ -121,41 +106,41 @@ class View:
 
     def _describe(self, entry: Entry) -> list[str]:
         match event := entry.event:
-            case Running():
+            case events.Running():
                 self._now_doing("")
-            case Judged():
+            case events.Judged():
                 return self._on_judged(event)
-            case Retried(judged, Blame.TEST):
+            case events.Retried(judged, events.Blame.TEST):
                 return [f"{self._progress()} RERUN {judged.test} - {judged.summary}"]
-            case Retried(judged, Blame.UNDECIDED, reason):
+            case events.Retried(judged, events.Blame.UNDECIDED, reason):
                 return [f"slurm-launch: a try of {judged.test} ({judged.status.value}) is not judged yet: {reason}"]
-            case Retried(judged, _, reason):
+            case events.Retried(judged, _, reason):
                 return [f"slurm-launch: a try of {judged.test} does not count: {reason}"]
-            case Widened(test) if self._ledger.plan_of(test).summarising.verbosity > 0:
+            case events.Widened(test) if self._ledger.plan_of(test).summarising.verbosity > 0:
                 return [f"slurm-launch: {test} goes to a world that has all of a node's GPUs"]
-            case Replanned(_, added, withdrawn):
+            case events.Replanned(_, added, withdrawn):
                 return [
                     f"slurm-launch: a later world adds {plural(len(added), 'test')}, and withdraws {len(withdrawn)}"
                 ]
-            case PytestFound():
+            case events.PytestFound():
                 return ["slurm-launch: the command runs pytest, so it is judged test by test"]
-            case Began(job, nodes):
+            case events.Began(job, nodes):
                 self._output.end_all()
                 self._now_doing("starting the ranks")
                 return [f"slurm-launch: job {job} is running on {name_some(nodes)}"]
-            case StepBegan():
+            case events.StepBegan():
                 return self._on_step_began(event)
-            case NodePhase():
+            case events.NodePhase():
                 self._on_node_phase(event)
-            case Planned():
+            case events.Planned():
                 return self._on_planned(event)
-            case Notice(text, warning):
+            case events.Notice(text, warning):
                 return [f"slurm-launch: warning: {text}" if warning else f"slurm-launch: {text}"]
-            case Concluded():
+            case events.Concluded():
                 self._output.end_all()
         return []
 
-    def _on_judged(self, judged: Judged) -> list[str]:
+    def _on_judged(self, judged: events.Judged) -> list[str]:
         flaky = self._ledger.is_flaky(judged)
         # A test that has passed is judged again if it turns out to have broken a later one.
         self._counts.subtract(self._counted.get(judged.test, ()))
@@ -173,7 +158,7 @@ class View:
             return [f"{self._progress()} {counts_text(self._counts)}"]
         return []
 
-    def _line_for(self, judged: Judged, verbosity: int) -> str:
+    def _line_for(self, judged: events.Judged, verbosity: int) -> str:
         line = f"{self._progress()} {judged.status.name} {judged.test}"
         if verbosity > 0 and (step := self._ledger.steps.get(judged.step)):
             line += f" ({judged.duration:.2f}s, {plural(len(step.hosts), 'rank')}, step {step.step})"
@@ -181,7 +166,7 @@ class View:
             line += f" - {judged.summary}"
         return line
 
-    def _on_step_began(self, step: StepBegan) -> list[str]:
+    def _on_step_began(self, step: events.StepBegan) -> list[str]:
         info = self._ledger.info
         self._installing[step.step] = dict.fromkeys(step.hosts)
         self._now_doing(f"{step.role}: installing on {name_some(step.hosts)}")
@@ -201,18 +186,18 @@ class View:
             return ["slurm-launch: more worlds follow; pytest's -v lists them all"]
         return []
 
-    def _on_node_phase(self, event: NodePhase) -> None:
-        if event.phase is StepPhase.INSTALLED:
+    def _on_node_phase(self, event: events.NodePhase) -> None:
+        if event.phase is events.StepPhase.INSTALLED:
             left = self._installing.get(event.step, {})
             left.pop(event.node, None)
             self._doing = f"installing on {name_some(left)}" if left else "at the barrier, or in --prepare"
-        elif event.phase is StepPhase.RELEASED:
+        elif event.phase is events.StepPhase.RELEASED:
             self._now_doing(f"step {event.step} has started" if self._ledger.info.judges_pytest else "")
-        elif event.phase is StepPhase.ENDED:
+        elif event.phase is events.StepPhase.ENDED:
             self._installing.pop(event.step, None)
             self._output.end(event.step)
 
-    def _on_planned(self, plan: Planned) -> list[str]:
+    def _on_planned(self, plan: events.Planned) -> list[str]:
         lines = list(plan.tests) if plan.collect_only else []
         return [*lines, f"slurm-launch: {plural(len(plan.tests), 'test')} selected"]
 

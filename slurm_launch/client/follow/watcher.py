@@ -24,9 +24,7 @@ T = TypeVar("T")
 LONGEST_PAUSE = 0.15  # Between two refreshes of a run that is not idle.
 _CANCEL_OBEYED = 5.0  # With the time for scancel, within the 10 s that a cancel may take.
 _IDLE_AFTER = 3.0
-# An idle client's filesystem calls: a probe is one call, and refreshes are spaced to make this many a second.
-_PROBE_INTERVAL = 0.125
-_REFRESH_CALLS_A_SECOND = 6
+_IDLE_CALLS_A_SECOND = 14  # Of an idle client, to the shared filesystem.
 
 
 class RunDirGone(LaunchError):
@@ -52,7 +50,6 @@ class RunWatcher:
         self.terminal: TerminalLink | None = None
         self._idle_for = Stopwatch()  # Since anything that the user would see.
         self._renewal = Deadline(0)
-        self._last_probe: object = None
         self._interrupts = interrupts
         self._wanted = wanted
 
@@ -88,20 +85,14 @@ class RunWatcher:
     look = refresh
 
     def pause(self, seconds: float) -> None:
-        """Wait until the next refresh. Once the run is idle, only probe it for news, to spare the shared filesystem."""
+        """Wait until the next refresh. Once the run is idle, that is later, to spare the shared filesystem."""
         if self._idle_for.elapsed < _IDLE_AFTER or self._interrupts.since:
             self.console.pause(min(seconds, LONGEST_PAUSE))
             return
-        next_refresh, seen = Deadline(self._cost_of_refresh() / _REFRESH_CALLS_A_SECOND), self._probe()
-        if seen != self._last_probe:  # The news may have come just after the last refresh.
-            self._last_probe = seen
-            return
+        next_refresh = Deadline(self._cost_of_refresh() / _IDLE_CALLS_A_SECOND)
         while not next_refresh.passed and not self._interrupts.since:
-            self.console.pause(_PROBE_INTERVAL)
+            self.console.pause(min(next_refresh.left, LONGEST_PAUSE))
             self._renew_lease()
-            self._last_probe = self._probe()
-            if self._last_probe != seen:
-                return
 
     def _cost_of_refresh(self) -> int:
         """In filesystem calls: some for the run, some for each attempt, and one for each log that is shown."""
@@ -110,18 +101,6 @@ class RunWatcher:
         if ledger.steps and ledger.shows_rank_output:
             logs = 1 + min(max(len(step.hosts) for step in ledger.steps.values()), STREAMED_RANKS)
         return 3 + 4 * attempts + logs
-
-    def _probe(self) -> object:
-        """One call, whose answer changes when the attempt has news."""
-        state, attempt = self.ledger.last, self.attempt
-        if not attempt:
-            return None
-        if not (state and state.attempt == attempt.number):
-            return set(listing(attempt.path))
-        # Open, don't stat: only that makes NFS ask the server.
-        with suppress(OSError), open(attempt.journal(state.restart), "rb", buffering=0) as journal:
-            return journal.seek(0, os.SEEK_END)
-        return None
 
     def _renew_lease(self) -> None:
         if self.attempt and self._renewal.passed and (lease := self.options.lease) and self._wanted():

@@ -57,7 +57,7 @@ def test_a_list_and_waives_go_through_two_shards_over_ssh(agent, pipeline):
 
 
 def test_the_ssh_example(agent, pipeline):
-    agent.mpi_tests("def test_it(): pass")
+    agent.plain_tests("def test_it(): pass")
     record, cases = outcome(agent, pipeline(agent, JENKINS / "examples/ssh.Jenkinsfile"))
     assert (record["result"], cases) == ("SUCCESS", [("test_it", "passed")])
 

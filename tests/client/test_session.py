@@ -12,6 +12,7 @@ from slurm_launch.cli import main
 from slurm_launch.client.display.console import Console
 from slurm_launch.client.follow.watcher import RunWatcher
 from slurm_launch.client.interrupts import Interrupts
+from slurm_launch.core.clock import Deadline, Stopwatch
 from slurm_launch.rundir.paths import RunDir
 from tests.cluster.harness import until
 from tests.supplies import copy_project
@@ -81,14 +82,15 @@ def test_an_idle_client_is_quiet_and_keeps_its_lease(local, monkeypatch):
     now, calls, leases, real = [0.0], [], set(), (os.listdir, open)
 
     def sleep(seconds):
-        now[0] += seconds
+        now[0] += max(seconds, 0.001)
         with real[1](lease) as file:
             leases.add(file.read())
 
     lease = run.dir / "attempts/1/lease"
     with monkeypatch.context() as patch:
         patch.setattr("signal.signal", lambda *_: None)
-        patch.setattr("time.monotonic", lambda: now[0])
+        for timer in (Stopwatch, Deadline):
+            patch.setattr(timer.__init__, "__defaults__", (lambda: now[0],))
         patch.setattr("time.sleep", sleep)
         patch.setattr("os.listdir", lambda *words: calls.append(now[0]) or real[0](*words))
         patch.setattr("builtins.open", lambda *words, **how: calls.append(now[0]) or real[1](*words, **how))

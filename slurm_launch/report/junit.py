@@ -1,12 +1,22 @@
 """junit.xml: one case for each test, whatever the number of ranks, and one for each other fault."""
 
 import xml.etree.ElementTree as ET
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from slurm_launch.core.outcome import Outcome, Status
+from slurm_launch.report.pytest_summary import output_of, phase_times
 from slurm_launch.report.text import failure_text, findings_text, printable, try_text
 from slurm_launch.results.verdict import Result, Verdict
 from slurm_launch.rundir.events import Problem
+
+# For each value of pytest's junit_logging: the streams of system-out, and of system-err.
+_LOGGING = {
+    "log": (("log",), ()),
+    "system-out": (("stdout",), ()),
+    "system-err": ((), ("stderr",)),
+    "out-err": (("stdout",), ("stderr",)),
+    "all": (("log", "stdout"), ("stderr",)),
+}
 
 
 def _add(parent: ET.Element, tag: str, text: str = "", /, **attributes: str) -> ET.Element:
@@ -26,16 +36,17 @@ def junit_names(test: str, prefix: str = "") -> tuple[str, str]:
 def _add_test(suite: ET.Element, result: Result) -> None:
     judged = result.judged
     classname, name = junit_names(judged.test, result.plan.junit_prefix)
-    case = _add(suite, "testcase", classname=classname, name=name, time=f"{judged.duration:.3f}")
+    asked = result.plan.summarising
+    seconds = phase_times(result)["call"] if asked.junit_duration_report == "call" else judged.duration
+    case = _add(suite, "testcase", classname=classname, name=name, time=f"{seconds:.3f}")
     properties = list(judged.properties)
+    for detailed in result.ledger.details_of(judged):
+        properties += [pair for pair in detailed.properties if pair not in properties]
     message = judged.summary
     if judged.waive:
         properties.append(("waive", judged.waive))
         message = f"waived: {judged.waive}"
-    if properties:
-        holder = _add(case, "properties")
-        for key, value in properties:
-            _add(holder, "property", name=key, value=value)
+    _add_properties(case, properties)
     if judged.status.red:
         tag = "failure" if judged.status is Status.FAILED else "error"
         _add(case, tag, failure_text(result), message=judged.summary)
@@ -44,8 +55,21 @@ def _add_test(suite: ET.Element, result: Result) -> None:
     elif judged.status in (Status.SKIPPED, Status.NOT_RUN):
         _add(case, "skipped", type="pytest.skip", message=message)
     _add_failed_tries(case, result)
-    if message and judged.status in (Status.PASSED, Status.XPASSED):
-        _add(case, "system-out", message)
+    passed = judged.status in (Status.PASSED, Status.XPASSED)
+    out, err = _LOGGING.get(asked.junit_logging, ((), ()))
+    if passed and not asked.junit_log_passing_tests:
+        out = err = ()
+    if text := "\n".join(filter(None, [message if passed else "", output_of(result, out)])):
+        _add(case, "system-out", text)
+    if text := output_of(result, err):
+        _add(case, "system-err", text)
+
+
+def _add_properties(parent: ET.Element, properties: Sequence[tuple[str, ...]]) -> None:
+    if properties:
+        holder = _add(parent, "properties")
+        for key, value in properties:
+            _add(holder, "property", name=key, value=value)
 
 
 def _add_failed_tries(case: ET.Element, result: Result) -> None:
@@ -71,9 +95,17 @@ def part_for_sessions(verdict: Verdict, sessions: Set[int]) -> Verdict:
     return part
 
 
-def junit_xml(verdict: Verdict) -> bytes:
+def junit_xml(verdict: Verdict, sessions: Set[int] | None = None) -> bytes:
+    """`sessions` are those that the file is for, if not all."""
+    plans = (plan for plan in verdict.ledgers[0].plans.values() if sessions is None or plan.session in sessions)
+    suite_name = next((plan.summarising.junit_suite_name for plan in plans), "pytest")
+    if sessions is not None:
+        verdict = part_for_sessions(verdict, sessions)
     root = ET.Element("testsuites", name="slurm-launch")
-    suite = _add(root, "testsuite", name="pytest", time=f"{verdict.seconds:.3f}")
+    suite = _add(root, "testsuite", name=suite_name, time=f"{verdict.seconds:.3f}")
+    recorded = (each for ledger in verdict.ledgers for each in ledger.suite_properties)
+    pairs = ((name, value) for name, value, session in recorded if sessions is None or session in sessions)
+    _add_properties(suite, list(dict.fromkeys(pairs)))
     for result in verdict.results:
         _add_test(suite, result)
     for number, problem in enumerate(verdict.problems):
@@ -81,10 +113,10 @@ def junit_xml(verdict: Verdict) -> bytes:
         case = _add(suite, "testcase", classname="slurm-launch", name=name, time="0")
         text = f"{problem.summary}\n\n{findings_text(problem.findings)}".rstrip()
         _add(case, "error", text, type=problem.outcome.label, message=problem.summary)
-    if not len(suite) and verdict.outcome is Outcome.PASSED:
+    if not verdict.results and verdict.outcome is Outcome.PASSED:
         # Jenkins fails a build whose report has no case.
         _add(suite, "testcase", classname="slurm-launch", name="command", time=f"{verdict.seconds:.3f}")
-    suite.set("tests", str(len(suite)))
+    suite.set("tests", str(len(suite.findall("testcase"))))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(sum(1 for _ in suite.iter(tag))))
     document: bytes = ET.tostring(root, encoding="utf-8", xml_declaration=True)

@@ -7,8 +7,9 @@ from slurm_launch.core.codec import encode
 from slurm_launch.core.files import write_atomically
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.report.html import report_html
-from slurm_launch.report.junit import junit_xml, part_for_sessions
+from slurm_launch.report.junit import junit_xml
 from slurm_launch.report.pytest_cache import write_caches
+from slurm_launch.report.rank_outputs import merge_log_files, set_reports_aside
 from slurm_launch.report.tries import tries_jsonl
 from slurm_launch.report.usage import usage_of
 from slurm_launch.report.utilisation import utilisation_of
@@ -19,28 +20,27 @@ RESULT_FORMAT = 1
 
 
 def result_of(verdict: Verdict) -> dict[str, object]:
-    starts = verdict.attempts
     lasts = [ledger.last for ledger in verdict.ledgers]
     attempts = []
-    for start in starts:
-        conclusion = conclusion_of(start, any(start is last for last in lasts))
+    for attempt in verdict.attempts:
+        conclusion = conclusion_of(attempt, any(attempt is last for last in lasts))
         # An attempt that ran to its end shares the run's outcome.
         outcome = verdict.outcome if conclusion.outcome is Outcome.PASSED else conclusion.outcome
         attempts.append(
             {
-                "attempt": start.attempt,
-                "restart": start.restart,
-                "job_id": start.job_id or None,
+                "attempt": attempt.attempt,
+                "restart": attempt.restart,
+                "job_id": attempt.job_id or None,
                 "outcome": outcome.label,
                 "reason": conclusion.reason,
-                "nodes": start.nodes,
+                "nodes": attempt.nodes,
                 "dead_nodes": conclusion.dead_nodes,
-                "queued_seconds": start.queued,
-                "seconds": start.seconds,
+                "queued_seconds": attempt.queued,
+                "seconds": attempt.seconds,
             }
         )
     info = verdict.ledgers[0].info
-    job_id = starts[-1].job_id if starts else ""
+    job_id = verdict.attempts[-1].job_id if verdict.attempts else ""
     return {
         "format": RESULT_FORMAT,
         "outcome": verdict.outcome.label,
@@ -86,7 +86,7 @@ def _write_users_junit(verdict: Verdict, whole: bytes) -> list[str]:
         files.setdefault(os.path.realpath(path), (path, set()))[1].update(sessions)
     warnings = []
     for path, sessions in files.values():
-        junit = whole if sessions >= ledger.plans.keys() else junit_xml(part_for_sessions(verdict, sessions))
+        junit = whole if sessions >= ledger.plans.keys() else junit_xml(verdict, sessions)
         try:
             _write_in_place(path, junit)
         except OSError as error:
@@ -97,7 +97,8 @@ def _write_users_junit(verdict: Verdict, whole: bytes) -> list[str]:
 def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> list[str]:
     """result.json comes last, so whoever sees it finds the rest. Returns warnings.
 
-    `users_junit` adds the files that pytest would have written outside `target`: its --junitxml and its cache.
+    `users_junit` adds the files that pytest would have written outside `target`: its --junitxml, its cache and
+    its log file.
     """
     junit = junit_xml(verdict)
     write_atomically(target.durations, _as_json(durations_of(verdict)))
@@ -107,6 +108,8 @@ def publish(verdict: Verdict, target: RunDir, users_junit: bool = True) -> list[
     write_atomically(target.junit, junit)
     warnings = []
     if users_junit and verdict.ledgers[0].info.judges_pytest:
-        warnings = _write_users_junit(verdict, junit) + write_caches(verdict.ledgers[0])
+        warnings = _write_users_junit(verdict, junit) + write_caches(verdict.ledgers[0]) + merge_log_files(target)
+        if verdict.outcome is not Outcome.PASSED:
+            warnings += set_reports_aside(target)
     write_atomically(target.result, _as_json(result_of(verdict)))
     return warnings

@@ -2,17 +2,23 @@
 
 import json
 import os
+import random
 import re
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 
-from slurm_launch.core.files import is_listed, read_listed, write_atomically
+from slurm_launch.core.clock import Deadline
+from slurm_launch.core.files import is_listed, listing, read_listed, write_atomically
 from slurm_launch.core.outcome import Status
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.events import Caching, Judged
 
 LAST_FAILED, NODE_IDS, STEPWISE = KEYS = ("cache/lastfailed", "cache/nodeids", "cache/stepwise")
+_LOCK = ".slurm-launch-lock-"
+_LOCK_TIMEOUT = 10.0
 # What we add to a node id. A verdict names its node id, so this is only for tests that have none.
 _OUR_SUFFIXES = re.compile(r"( #\d+)?(\[ranks=\d+\])?( \(session \d+\))?$")
 # By node id, in the order of the plan. One node id may be several of our tests, as with a list of sizes.
@@ -53,10 +59,36 @@ def write_caches(ledger: Ledger) -> list[str]:
         if not os.path.isdir(plan.rootdir or os.path.dirname(directory)):
             continue
         try:
-            _write(directory, merged_cache(ledger, plan.caching))
+            if not is_listed(directory):
+                os.makedirs(directory, exist_ok=True)
+                Path(directory, ".gitignore").write_text("*\n")
+            with _locked(directory):
+                _write(directory, merged_cache(ledger, plan.caching))
         except OSError as error:
             warnings.append(f"could not write pytest's cache in {directory}: {error.strerror}")
     return warnings
+
+
+@contextmanager
+def _locked(directory: str) -> Iterator[None]:
+    """Shards may end at the same moment. flock is not exclusive across nodes, but a listing is always fresh.
+
+    So each adds a file, and goes ahead if it finds no other. One that stays for long was left by a run that died.
+    """
+    ours, deadline = Path(directory, _LOCK + os.urandom(8).hex()), Deadline(_LOCK_TIMEOUT)
+    try:
+        while True:
+            ours.touch()
+            others = [name for name in listing(directory) if name.startswith(_LOCK) and name != ours.name]
+            if not others or deadline.passed:
+                break
+            ours.unlink(missing_ok=True)
+            time.sleep(random.uniform(0.01, 0.1))
+        for name in others:
+            Path(directory, name).unlink(missing_ok=True)
+        yield
+    finally:
+        ours.unlink(missing_ok=True)
 
 
 def _file(directory: str, key: str) -> Path:
@@ -75,9 +107,6 @@ def _read(directory: str) -> dict[str, object]:
 
 
 def _write(directory: str, values: Mapping[str, object]) -> None:
-    if not is_listed(directory):
-        os.makedirs(directory, exist_ok=True)
-        Path(directory, ".gitignore").write_text("*\n")
     for key in KEYS:
         file = _file(directory, key)
         if key in values:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.pytest_summary import durations_section, statuses_to_list, warnings_section
+from slurm_launch.report.pytest_summary import durations_section, passes_section, statuses_to_list, warnings_section
 from slurm_launch.report.utilisation import utilisation_text
 from slurm_launch.results.verdict import Result, Verdict
 from slurm_launch.rundir.events import Finding, Judged
@@ -139,6 +139,7 @@ def summary_text(verdict: Verdict) -> str:
         lines.append(_rule(problem.outcome.label, "="))
         lines += filter(None, (problem.summary, findings_text(problem.findings)))
     lines += _section(*warnings_section(verdict))
+    lines += _section(*passes_section(verdict))
     lines += _section(*durations_section(verdict))
     lines += _section("short summary", _short_summary(verdict))
     if verdict.ledgers[0].plan.summarising.verbosity >= 0 and (usage := utilisation_text(verdict)):

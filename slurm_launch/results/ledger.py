@@ -1,5 +1,6 @@
 """All that a run's journals say, folded into one place."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from slurm_launch.rundir.events import (
     Blame,
     Closed,
     Concluded,
+    Detailed,
     GpusFound,
     Judged,
     JunitWanted,
@@ -25,6 +27,7 @@ from slurm_launch.rundir.events import (
     Running,
     SlotsFound,
     StepBegan,
+    SuiteProperty,
     Warned,
     Widened,
 )
@@ -52,7 +55,7 @@ class OpenTry(NamedTuple):
 
 
 class AttemptState:
-    """One start of one attempt's supervisor. Only a requeue gives an attempt a second."""
+    """What one journal says of its attempt. Only a requeue gives an attempt a second journal."""
 
     def __init__(self, attempt: int, restart: int) -> None:
         self.attempt = attempt
@@ -107,6 +110,8 @@ class Ledger:
         self.problems: list[Problem] = []
         self.warnings: dict[str, None] = {}  # Ours.
         self.pytest_warnings: dict[str, Warned] = {}  # pytest's, by text.
+        self.suite_properties: dict[SuiteProperty, None] = {}
+        self._details: dict[tuple[str, str], dict[int, Detailed]] = {}  # By step and node id, then by rank.
         self._unplanned: dict[str, int] = {}  # The session of each module that skipped itself.
         self._readers: dict[tuple[int, int], JournalReader] = {}
         for path in self.info.junit_paths:
@@ -127,7 +132,7 @@ class Ledger:
 
     @property
     def dead_nodes(self) -> list[str]:
-        conclusions = (start.conclusion for start in self.attempts.values())
+        conclusions = (attempt.conclusion for attempt in self.attempts.values())
         return sorted({node for conclusion in conclusions if conclusion for node in conclusion.dead_nodes})
 
     @property
@@ -156,6 +161,18 @@ class Ledger:
         failures = [earlier for earlier in unexcused if earlier.status.red]
         return failures[-1] if failures else judged
 
+    def details_of(self, judged: Judged) -> list[Detailed]:
+        """In the order of the ranks."""
+        by_rank = self._details.get((judged.step, judged.node_id or judged.test), {})
+        return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def as_concluded(self, conclusion: Concluded) -> "Ledger":
+        """A view for reading, as if the last attempt had ended so."""
+        view, key = copy.copy(self), max(self.attempts)
+        view.attempts = {**self.attempts, key: copy.copy(self.attempts[key])}
+        view.attempts[key].conclusion = conclusion
+        return view
+
     def is_flaky(self, judged: Judged) -> bool:
         if judged.test not in self.retried:
             return False
@@ -167,28 +184,28 @@ class Ledger:
     def read(self) -> list[Entry]:
         """Take in what is new on disk, and return it."""
         fresh = []
-        for attempt in self.run.attempts():
+        for directory in self.run.attempts():
             # The client's word first: all that it was based on is then in the journals.
-            ending = attempt.ending()
-            restarts = attempt.restarts()
+            ending = directory.ending()
+            restarts = directory.restarts()
             for restart in restarts:
-                key = (attempt.number, restart)
-                start = self.open_attempt(*key)
-                if not start.closed:
-                    for entry in self._readers.setdefault(key, JournalReader(attempt.journal(restart))).read():
-                        self.add(start, entry)
+                key = (directory.number, restart)
+                attempt = self.open_attempt(*key)
+                if not attempt.closed:
+                    for entry in self._readers.setdefault(key, JournalReader(directory.journal(restart))).read():
+                        self.add(attempt, entry)
                         fresh.append(entry)
             if ending:
-                start = self.open_attempt(attempt.number, max(restarts, default=0))
-                start.conclusion, start.ended = ending, True
-                job = attempt.job()
-                start.job_id = start.job_id or (job.id if job and not job.is_process else "")
+                attempt = self.open_attempt(directory.number, max(restarts, default=0))
+                attempt.conclusion, attempt.ended = ending, True
+                job = directory.job()
+                attempt.job_id = attempt.job_id or (job.id if job and not job.is_process else "")
         return fresh
 
-    def add(self, start: AttemptState, entry: Entry) -> None:
+    def add(self, attempt: AttemptState, entry: Entry) -> None:
         # The report is written before teardown, and writing it again must not change it.
-        if not start.conclusion:
-            start.seconds = entry.at
+        if not attempt.conclusion:
+            attempt.seconds = entry.at
         match event := entry.event:
             case Judged():
                 known = self.judged.get(event.test)
@@ -196,16 +213,16 @@ class Ledger:
                     self.judged[event.test] = event
                 if event.test not in self.planned and not event.status.red:
                     self._unplanned[event.test] = self.plan.session
-                self._end_try(start, entry.at, event, None, "")
+                self._end_try(attempt, entry.at, event, None, "")
             case Running():
-                start.running[event.step] = event.test
-                start.open_tries[event.test] = OpenTry(event.step, entry.at)
+                attempt.running[event.step] = event.test
+                attempt.open_tries[event.test] = OpenTry(event.step, entry.at)
             case Retried():
-                self._end_try(start, entry.at, event.judged, event.blame, event.reason)
+                self._end_try(attempt, entry.at, event.judged, event.blame, event.reason)
                 self.retried.setdefault(event.judged.test, []).append(event)
             case Widened(test):
                 self.widened.add(test)
-                start.close_try(test)
+                attempt.close_try(test)
             case Replanned(session, added, withdrawn):
                 self.planned.update(dict.fromkeys(added, session))
                 for test in withdrawn:
@@ -213,35 +230,39 @@ class Ledger:
             case PytestFound():
                 self.info = self.info._replace(judge=JudgeMode.PYTEST)
             case Began():
-                start.job_id, start.nodes = event.job_id, event.nodes
-                start.names, start.port = event.names, event.port
+                attempt.job_id, attempt.nodes = event.job_id, event.nodes
+                attempt.names, attempt.port = event.names, event.port
             case Queued():
-                start.queued = event.seconds
+                attempt.queued = event.seconds
             case SlotsFound():
-                start.slots = event.hosts
+                attempt.slots = event.hosts
             case GpusFound():
-                start.gpus = event.gpus
+                attempt.gpus = event.gpus
             case StepBegan():
                 self.steps[event.step] = event
-                start.timeline.append(entry)
-                if not start.slots and event.role == self.info.judged_role:
-                    start.slots = event.hosts
-            case NodePhase() if not start.conclusion:
-                start.timeline.append(entry)
+                attempt.timeline.append(entry)
+                if not attempt.slots and event.role == self.info.judged_role:
+                    attempt.slots = event.hosts
+            case NodePhase() if not attempt.conclusion:
+                attempt.timeline.append(entry)
             case JunitWanted():
                 self._want_junit(event.path)
             case Planned():
-                self._add_plan(start, event)
+                self._add_plan(attempt, event)
             case Warned():
                 self.pytest_warnings.setdefault(event.text, event)
+            case Detailed():
+                self._details.setdefault((event.step, event.test), {})[event.rank] = event
+            case SuiteProperty():
+                self.suite_properties[event] = None
             case Problem():
                 self.problems.append(event)
             case Notice(text, warning=True):
                 self.warnings[text] = None
             case Concluded():
-                start.conclusion = start.conclusion or event
+                attempt.conclusion = attempt.conclusion or event
             case Closed():
-                start.closed = event
+                attempt.closed = event
 
     def localise_paths(self, far_tree: str) -> None:
         """For --ssh, where the run was in `far_tree`, a copy of our directory. Paths outside it are not ours."""
@@ -257,7 +278,7 @@ class Ledger:
     def _want_junit(self, path: str) -> set[int]:
         return self.junit_paths.setdefault(os.path.normpath(os.path.join(self.info.directory, path)), set())
 
-    def _add_plan(self, start: AttemptState, plan: Planned) -> None:
+    def _add_plan(self, attempt: AttemptState, plan: Planned) -> None:
         session = plan.session
         self.plan = self.plans[session] = plan
         if plan.cut_from:
@@ -269,12 +290,12 @@ class Ledger:
         if plan.junit_path:
             self._want_junit(plan.junit_path).add(session)
 
-    def _end_try(self, start: AttemptState, at: float, judged: Judged, blame: Blame | None, reason: str) -> None:
-        opened = start.close_try(judged.test)
+    def _end_try(self, attempt: AttemptState, at: float, judged: Judged, blame: Blame | None, reason: str) -> None:
+        opened = attempt.close_try(judged.test)
         if not opened and self._decide_try(judged, blame, reason):
             return
         began = opened.start if opened else max(0.0, at - judged.duration)
-        start.tries.append(Try(judged, blame, reason, start.attempt, began, at))
+        attempt.tries.append(Try(judged, blame, reason, attempt.attempt, began, at))
 
     def _decide_try(self, judged: Judged, blame: Blame | None, reason: str) -> bool:
         """Whether this is no new try, but an experiment's last word on an earlier one."""

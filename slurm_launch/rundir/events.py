@@ -81,13 +81,17 @@ class JunitWanted(NamedTuple):
 
 
 class Summarising(NamedTuple):
-    """What pytest was asked to print."""
+    """What pytest was asked to print, and to put in its JUnit file."""
 
     verbosity: int = 0  # Each -v is 1, and each -q is -1.
     report_chars: str = ""  # -r
     durations: int | None = None  # --durations; 0 is all.
     durations_min: float = 0.005
     warnings: bool = True
+    junit_suite_name: str = "pytest"
+    junit_logging: str = "no"
+    junit_log_passing_tests: bool = True
+    junit_duration_report: str = "total"
 
 
 class Caching(NamedTuple):
@@ -192,6 +196,28 @@ class Warned(NamedTuple):
     where: str  # The first rank to report it, as in "rank 1 on n2".
 
 
+class Detailed(NamedTuple):
+    """What one rank has told of a try, for -rP, --durations and JUnit. It comes before the try's verdict."""
+
+    test: str  # pytest's node id.
+    step: str
+    rank: int
+    stdout: str = ""
+    stderr: str = ""
+    log: str = ""
+    properties: tuple[tuple[str, ...], ...] = ()
+    setup: float = 0.0  # Seconds. Only the first rank sends these two.
+    teardown: float = 0.0
+
+
+class SuiteProperty(NamedTuple):
+    """From `record_testsuite_property`, on any rank."""
+
+    name: str
+    value: str
+    session: int = 0
+
+
 class Problem(NamedTuple):
     """A fault that belongs to no test, and does not end the attempt."""
 
@@ -246,6 +272,8 @@ Event = (
     | Judged
     | Retried
     | Warned
+    | Detailed
+    | SuiteProperty
     | Problem
     | Notice
     | Concluded

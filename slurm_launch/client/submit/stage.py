@@ -28,6 +28,10 @@ if sys.version_info < (3, 11):
 from slurm_launch.__main__ import start
 start()
 """
+_PLUGIN_MAIN = """import sys
+from _slurm_launch_plugin.takeover.wrap_up import main
+sys.exit(main(*sys.argv[1:]))
+"""
 # -I -S: slurm-launch takes nothing from the environment of the tests.
 _LAUNCH = """for python in {pythons}; do
     if command -v "$python" >/dev/null 2>&1; then
@@ -98,9 +102,8 @@ def _stage_code(run: RunDir, installs: bool) -> None:
     plugin = {
         f"_slurm_launch_plugin/{name[len(prefix) :]}": ours.pop(name) for name in list(ours) if name.startswith(prefix)
     }
-    plugin["__main__.py"] = plugin.pop("_slurm_launch_plugin/takeover/combine.py")
     write_atomically(run.stack_hook, _archive({"sitecustomize.py": plugin.pop("_slurm_launch_plugin/stack_hook.py")}))
-    write_atomically(run.plugin, _archive(plugin))
+    write_atomically(run.plugin, _archive(plugin, _PLUGIN_MAIN))
     if installs:
         ours |= _modules("filelock") | _modules("tenacity")
     write_atomically(run.launcher, _archive(ours, _MAIN))

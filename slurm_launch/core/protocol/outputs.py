@@ -25,6 +25,16 @@ class CacheFile(PluginOrder):
     path: str
 
 
+class RecordsWanted(Message):
+    """The rank has something to leave for the end of the run. Answer with `RecordsPlace`."""
+
+
+class RecordsPlace(PluginOrder):
+    """How the paths of this rank's files for this session begin."""
+
+    stem: str
+
+
 class Settings(Record):
     """pytest's options that the supervisor takes over."""
 
@@ -37,7 +47,7 @@ class Settings(Record):
     junit_prefix: str = ""
     rootdir: str = ""
     python: str = ""
-    coverage: str = ""  # pytest-cov's options as JSON, which only the plugin's `combine` reads.
+    coverage: str = ""  # How coverage is measured, as JSON, which only the plugin's `combine` reads.
     timeout: float = 0.0  # pytest-timeout's, for a test with no marker.
     fail_on_flaky: bool = False
     verbosity: int = 0
@@ -45,8 +55,30 @@ class Settings(Record):
     durations: int | None = None
     durations_min: float = 0.005
     warnings: bool = True
-    per_rank_report_flags: tuple[str, ...] = ()  # Options for a report that each rank writes over the others'.
+    junit_suite_name: str = "pytest"
+    junit_logging: str = "no"
+    junit_log_passing_tests: bool = True
+    junit_duration_report: str = "total"
+    per_rank_report_flags: tuple[str, ...] = ()  # Always empty. It goes when the dispatcher no longer reads it.
     cache: CacheUse = CacheUse()
+
+
+class TryDetails(Message):
+    """What one rank knows of a try beyond its result. The journal has the same fields, as `Detailed`."""
+
+    test: str
+    stdout: str = ""
+    stderr: str = ""
+    log: str = ""
+    properties: tuple[tuple[str, ...], ...] = ()
+    setup: float = 0.0
+    teardown: float = 0.0
+
+
+class SuiteProperties(Message):
+    """From `record_testsuite_property`."""
+
+    properties: tuple[tuple[str, ...], ...]
 
 
 class WarningSeen(Message):

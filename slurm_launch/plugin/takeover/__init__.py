@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-import os
-import re
-import warnings
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..channel import Channel, CurrentTry, RankSpec, clip, real
+from ..channel import Channel, CurrentTry, RankSpec
+from .captured import Captured
+from .coverage_data import CoverageData
 from .other_plugins import OtherPlugins
-from .overrides import OptionOverrides
-
-_MAX_WARNINGS = 200
+from .overrides import LogFile, OptionOverrides, junit_path
+from .records import RankRecords
+from .reporters import Reporters
+from .snapshots import Snapshots
+from .testflo import Testflo
+from .tmp_paths import TmpPaths
 
 
 class Takeover:
     """All that the rest of the plugin knows of this package."""
 
     def __init__(self, config: pytest.Config, channel: Channel, spec: RankSpec, current: CurrentTry) -> None:
-        """Made before any conftest is imported."""
-        self._channel = channel
-        self._spec = spec
+        """Made before any conftest is imported, and before pytest-cov starts."""
+        self.junit_path = junit_path(config.known_args_namespace)
         self._current = current
-        self._warnings: set[str] = set()
+        self._ran: set[int] = set()  # By identity, since an item's hash may change.
+        records = RankRecords(channel)
         self._overrides = OptionOverrides(channel, spec)
-        self.junit_path = self._overrides.junit_path(config.known_args_namespace)
-        for part in (self._overrides, self):
+        self._coverage = CoverageData(config, spec)
+        self._snapshots = Snapshots(spec, records)
+        self._reporters = Reporters(spec, current, records)
+        self._captured = Captured(channel, spec, current)
+        self._tmp_paths = TmpPaths(spec, current)
+        self._testflo = Testflo(config)
+        for part in (
+            self._overrides,
+            LogFile(records),
+            self._reporters,
+            self._captured,
+            self._tmp_paths,
+            self._testflo,
+        ):
             config.pluginmanager.register(part, f"slurm-launch-{type(part).__name__}")
 
     def after_collection(self, config: pytest.Config) -> None:
-        self._overrides.after_collection(config)
         self._others = OtherPlugins(config)
+        for part in (self._overrides, self._coverage, self._snapshots, self._reporters, self._captured):
+            part.after_collection(config)
 
     @property
     def settings(self) -> dict[str, Any]:
         """The protocol's `Settings`."""
-        return {"timeout": self._others.default_timeout, **self._overrides.settings}
+        return {"timeout": self._others.default_timeout, "coverage": self._coverage.job, **self._overrides.settings}
 
     def describe(self, item: pytest.Item) -> dict[str, Any]:
         """Fields of the protocol's `Item`."""
@@ -49,37 +62,27 @@ class Takeover:
         return self._others.forbids_rerun(item, error)
 
     def before_test(self, item: pytest.Item) -> None:
-        """Another job's epilog may have emptied /tmp."""
-        if basetemp := getattr(getattr(item.config, "_tmp_path_factory", None), "_basetemp", None):
-            with suppress(OSError):
-                real.mkdir(str(basetemp), 0o700)
+        self._tmp_paths.before_test(item)
+        self._testflo.before_test(item)
+        self._others.before_test(item)
 
     def after_test(self, item: pytest.Item) -> None:
         """The test is torn down, and the supervisor has yet to hear of it."""
+        if not self._current.repeat:
+            self._ran.add(id(item))
+        self._others.after_test()
+        self._testflo.after_test()
+        self._coverage.save()
+        self._snapshots.after_test()
+        self._reporters.after_test(item)
+        self._captured.after_test(item)
 
     def after_last_test(self, session: pytest.Session) -> None:
         """All fixtures are torn down. The world may be killed as soon as this returns."""
-
-    @pytest.fixture
-    def shared_tmp_path(self) -> Path:
-        """One new directory for all ranks of this test, on the shared filesystem. It is kept if the test fails."""
-        name = re.sub(r"\W", "_", self._current.test.rpartition("::")[2])[:30]
-        self._current.shared_tmp = f"{name}-{self._spec.step}-{self._current.position}"
-        path = os.path.join(self._spec.shared_tmp, self._current.shared_tmp)
-        for directory in (self._spec.shared_tmp, path):
-            with suppress(FileExistsError):  # Every rank makes it, since NFS may have cached that it is missing.
-                real.mkdir(directory)
-        return Path(path)
-
-    @pytest.fixture
-    def mpi_tmp_path(self, shared_tmp_path: Path) -> Path:
-        """That of pytest-mpi and pytest-isolate-mpi is rank 0's tmp_path, which other nodes cannot see."""
-        return shared_tmp_path
-
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        seen = warning_message
-        text = clip(f"{seen.filename}:{seen.lineno}: {seen.category.__name__}: {seen.message}", 2000)
-        text = re.sub(r"^.*/site-packages/", "", text, count=1)  # Each node has its own install.
-        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
-            self._warnings.add(text)
-            self._channel.send("WarningSeen", text=text, test=self._current.test)
+        self._coverage.save()
+        self._snapshots.after_last_test()
+        self._captured.send_suite_properties()
+        # A plugin may take the files of a test that was selected, and used none of them, for obsolete.
+        if not_run := [item for item in session.items if id(item) not in self._ran]:
+            session.items[:] = [item for item in session.items if id(item) in self._ran]
+            session.config.hook.pytest_deselected(items=not_run)

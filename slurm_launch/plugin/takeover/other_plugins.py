@@ -1,13 +1,14 @@
-"""What other plugins and runners say of a test: its limit and its reruns."""
+"""What other plugins and runners say of a test: its limit, its threads and its reruns."""
 
 from __future__ import annotations
 
-import re
 import sys
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
+from _pytest.skipping import evaluate_xfail_marks
 
 from ..tracebacks import headline
 
@@ -19,6 +20,7 @@ class OtherPlugins:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._patch: pytest.MonkeyPatch | None = None
         self._isolate_mpi = hasattr(config.option, "no_mpi_isolation")
         self._timeouts: Any = sys.modules.get("pytest_timeout") if hasattr(config, "_env_timeout") else None
         self._reruns: Any = sys.modules.get("pytest_rerunfailures") if hasattr(config.option, "reruns") else None
@@ -43,12 +45,45 @@ class OtherPlugins:
         described: dict[str, Any] = {}
         if (timeout := self._marked_timeout(item)) is not None:
             described["timeout"] = timeout
+        if self._timeouts and (reason := self._xfail_on_timeout(item)):
+            described["xfail_on_timeout"] = reason
         if self._reruns and (count := self._reruns_of(item)) is not None:
+            if getattr(self._reruns, "_is_rerun_path_excluded", lambda item: False)(item):
+                count = 0
             described["reruns"] = max(0, int(count))
             described["rerun_delay"] = float(self._reruns.get_reruns_delay(item) or 0)
         elif self._flaky and (count := self._flaky_reruns(item)):
             described["reruns"] = count
         return described
+
+    def before_test(self, item: pytest.Item) -> None:
+        """pytest-isolate-mpi's threads=."""
+        if self._isolate_mpi and (mark := item.get_closest_marker("mpi")) and mark.kwargs.get("threads"):
+            self._patch = pytest.MonkeyPatch()
+            self._patch.setenv("OMP_NUM_THREADS", str(mark.kwargs["threads"]))
+
+    def after_test(self) -> None:
+        if self._patch:
+            self._patch.undo()
+
+    def _xfail_on_timeout(self, item: pytest.Item) -> str:
+        """pytest-timeout's signal makes the test call pytest.fail(), which an xfail covers. Its thread only exits."""
+        settings = self._timeouts._get_item_settings(item)
+        if not settings.timeout or settings.timeout < 0 or settings.method != "signal":
+            return ""
+        holders = (getattr(item, "function", None), getattr(item, "cls", None))
+        if any(getattr(holder, "__unittest_expecting_failure__", False) for holder in holders):
+            return "expected failure"
+        try:
+            xfail = evaluate_xfail_marks(item)
+        except (Exception, pytest.fail.Exception):  # A bad condition fails its own test.
+            return ""
+        if not xfail or self._config.option.runxfail:
+            return ""
+        raises: Any = xfail.raises or BaseException
+        error = pytest.fail.Exception(f"Timeout (>{settings.timeout}s) from pytest-timeout.")
+        covered = isinstance(error, raises) if isinstance(raises, (type, tuple)) else raises.matches(error)
+        return (xfail.reason or "expected failure") if covered else ""
 
     def _flaky_reruns(self, item: pytest.Item) -> int:
         """The package `flaky`: its decorator, its marker, or --force-flaky."""
@@ -79,33 +114,19 @@ class OtherPlugins:
             return not self._flaky_allows(item, item.name, (type(error), error, error.__traceback__))
         if not self._reruns or error is None:
             return False
-        only, never = self._error_filter(item, "only_rerun"), self._error_filter(item, "rerun_except")
-        if (only and not _matches(only, error)) or _matches(never, error):
-            return True
-        mark = item.get_closest_marker("flaky")
-        condition = mark.kwargs.get("condition", True) if mark else True
+        # Its own functions decide. Newer releases look at the exception, and older ones at the report's message.
+        excinfo = pytest.ExceptionInfo.from_exc_info((type(error), error, error.__traceback__))  # type: ignore[arg-type]
+        report = SimpleNamespace(
+            outcome="failed", longrepr=SimpleNamespace(reprcrash=SimpleNamespace(message=headline(error)))
+        )
         try:
-            if isinstance(condition, str):
-                scope = {"os": sys.modules["os"], "sys": sys, "platform": sys.modules["platform"], "error": error}
-                condition = eval(condition, {**scope, "config": self._config, **getattr(item, "obj").__globals__})  # noqa: B009
-            elif callable(condition):
-                condition = condition(*[error][: condition.__code__.co_argcount])
-        except Exception:
+            if _call(self._reruns._should_hard_fail_on_error, item, report, excinfo):
+                return True
+            return not _call(self._reruns.get_reruns_condition, item, [("slurm-launch", id(error), excinfo)])
+        except (Exception, pytest.fail.Exception):  # A bad filter asks for nothing.
             return True
-        return not condition
-
-    def _error_filter(self, item: pytest.Item, name: str) -> list[Any]:
-        mark = item.get_closest_marker("flaky")
-        found = mark.kwargs.get(name) if mark else None
-        found = found or getattr(self._config.option, name, None)
-        if not found:
-            try:
-                found = self._config.getini(name)
-            except ValueError:  # Older releases have no such key.
-                found = []
-        return [found] if isinstance(found, (str, type)) else list(found)
 
 
-def _matches(filters: list[Any], error: BaseException) -> bool:
-    """Each filter is an exception's class, or a pattern."""
-    return any(isinstance(error, one) if isinstance(one, type) else re.search(one, headline(error)) for one in filters)
+def _call(function: Any, *arguments: object) -> Any:
+    """With as many of the arguments as this release of it takes."""
+    return function(*arguments[: function.__code__.co_argcount])

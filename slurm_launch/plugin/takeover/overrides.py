@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
-import tempfile
 from argparse import Namespace
-from contextlib import suppress
 from typing import Any
 
 import pytest
 
-from ..channel import Channel, HookWrapper, RankSpec
+from ..channel import Channel, HookWrapper, RankSpec, real
 from .cache import take_over_cache, use_per_rank_cache
+from .records import RankRecords
 
 _XDIST = "pytest-xdist cannot run under slurm-launch, which hands out the tests itself. Add `-n 0`, and use --worlds."
-_OWN_REPORTS = {"htmlpath": "--html", "json_report": "--json-report", "report_log": "--report-log"}
+_JUNIT_SETTINGS = ("junit_suite_name", "junit_logging", "junit_log_passing_tests", "junit_duration_report")
+
+
+def junit_path(option: Namespace) -> str:
+    path = getattr(option, "xmlpath", None)
+    return str(os.path.abspath(os.path.expanduser(os.path.expandvars(path)))) if path else ""
 
 
 class OptionOverrides:
@@ -27,18 +30,15 @@ class OptionOverrides:
         self._spec = spec
         self.settings: dict[str, Any] = {}  # The protocol's `Settings`.
 
-    def junit_path(self, option: Namespace) -> str:
-        path = getattr(option, "xmlpath", None)
-        return str(os.path.abspath(os.path.expanduser(os.path.expandvars(path)))) if path else ""
-
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> HookWrapper:
         option = config.option
         if getattr(option, "numprocesses", None) or getattr(option, "tx", None):
             self._channel.refuse(_XDIST)
         self.settings = self._read_settings(config)
-        option.maxfail, option.xmlpath = 0, None
-        option.basetemp = self._own_basetemp(option.basetemp)
+        option.maxfail = 0
+        if self.settings["junit_path"]:
+            option.xmlpath = os.devnull  # pytest's writer still takes the suite's properties.
         option.usepdb_cls = (f"{__name__.partition('.')[0]}.debugger", "RemotePdb")
         if hasattr(option, "fail_on_flaky"):
             option.fail_on_flaky = False
@@ -63,38 +63,19 @@ class OptionOverrides:
             "continue_on_collection_errors": bool(option["continue_on_collection_errors"]),
             "uncaptured": option.get("capture", "no") in ("no", "tee-sys"),
             "pytest_split_active": bool(option.get("splits") or option.get("group")),
-            "junit_path": self.junit_path(config.option),
+            "junit_path": junit_path(config.option),
             "junit_prefix": option.get("junitprefix") or "",
             "rootdir": str(config.rootpath),
             "python": sys.executable,
-            "coverage": _take_over_coverage(config),
             "fail_on_flaky": bool(option.get("fail_on_flaky")),
             "verbosity": verbosity,
             "report_chars": "" if option.get("reportchars", "fE") == "fE" else option["reportchars"],
             "durations": option.get("durations"),
             "durations_min": least_duration,
             "warnings": not option.get("disable_warnings"),
-            "per_rank_report_flags": [flag for name, flag in _OWN_REPORTS.items() if option.get(name)],
             "cache": cache,
+            **{name: config.getini(name) for name in _JUNIT_SETTINGS if option.get("xmlpath")},
         }
-
-    def _own_basetemp(self, given: str | None) -> str:
-        spec = self._spec
-        if given:
-            os.makedirs(given, exist_ok=True)
-            name = f"{spec.step}-rank{spec.rank}" if spec.side_by_side else f"rank{spec.rank}"
-            return os.path.join(os.path.abspath(given), name)
-        with suppress(OSError):  # The node agent may not have made it yet.
-            os.makedirs(os.path.dirname(spec.scratch), exist_ok=True)
-        if spec.tmp_in_scratch:
-            return spec.scratch
-        # Shorter than pytest's own pytest-of-USER/pytest-N, since the path of a unix socket has a limit.
-        root = os.environ.get("PYTEST_DEBUG_TEMPROOT") or tempfile.gettempdir()
-        token = os.urandom(5).hex()
-        basetemp = os.path.join(os.path.realpath(root), f"pytest-sl-{token}")
-        with suppress(OSError):  # By this link, --artifacts and the sweep find it.
-            os.symlink(basetemp, f"{spec.scratch}.{token}" if os.path.lexists(spec.scratch) else spec.scratch)
-        return basetemp
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self, config: pytest.Config) -> None:
@@ -115,21 +96,22 @@ class OptionOverrides:
             hypothesis.global_force_seed = self._spec.seed
 
 
-def _take_over_coverage(config: pytest.Config) -> str:
-    """pytest-cov's reports and threshold are for the combined data, in `combine`."""
-    plugin: Any = config.pluginmanager.get_plugin("_cov")
-    if not getattr(plugin, "cov_controller", None):
-        return ""
-    options = plugin.options
-    reports = options.cov_report if isinstance(options.cov_report, dict) else dict.fromkeys(options.cov_report)
-    wanted = json.dumps(
-        {
-            "reports": reports,
-            "fail_under": options.cov_fail_under,
-            "config": options.cov_config,
-            "append": options.cov_append,
-        }
-    )
-    options.cov_report.clear()
-    options.cov_fail_under = None
-    return wanted
+class LogFile:
+    """Each rank logs to a file of its own, and the user's file is made of them all at the end."""
+
+    def __init__(self, records: RankRecords) -> None:
+        self._records = records
+        self._patch = pytest.MonkeyPatch()
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        """This comes after the conftests, which may choose the file, and before pytest opens it."""
+        option = vars(config.option)
+        path = "log_file" in option and (option["log_file"] or config.getini("log_file"))
+        if path and not os.path.abspath(path).startswith(("/dev/std", "/dev/null", "/dev/fd/", "/proc/")):
+            mode = "log_file_mode" in option and (option["log_file_mode"] or config.getini("log_file_mode"))
+            self._records.write("target", real.encode([os.path.abspath(path), mode == "a"]).encode() + b"\n")
+            self._patch.setattr(config.option, "log_file", self._records.path("log"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        self._patch.undo()

@@ -1,12 +1,14 @@
 """What ranks say of pytest's outputs: its warnings, its files and its cache."""
 
 import json
+import os
 from functools import partial
 
 from slurm_launch.core import protocol
 from slurm_launch.core.files import write_once
 from slurm_launch.report.pytest_cache import merged_cache
-from slurm_launch.rundir.events import Caching, JunitWanted, Warned
+from slurm_launch.rundir.events import Caching, Detailed, JunitWanted, SuiteProperty, Warned
+from slurm_launch.rundir.rank_files import RankFiles
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.steps.step import Step
 from slurm_launch.supervisor.suite.grouping import without_addresses
@@ -23,6 +25,7 @@ class Outputs:
         self._warnings: set[str] = set()
         self._junit_paths: set[str] = set()
         self._cached_sessions: set[int] = set()
+        self._recording_sessions: set[int] = set()
 
     async def handle(self, step: Step, session: int, rank: int, message: protocol.Message) -> None:
         """A world calls this with each message that is no part of a test's result."""
@@ -32,6 +35,18 @@ class Outputs:
                 self._attempt.record(JunitWanted(junit_path))
             case protocol.CacheWanted(use):
                 step.send(protocol.CacheFile(await self._cache_file(session, Caching(**vars(use)))), [rank])
+            case protocol.RecordsWanted():
+                files = RankFiles(self._attempt.run, session)
+                if session not in self._recording_sessions:
+                    await in_thread(partial(os.makedirs, files.directory, exist_ok=True))
+                    self._recording_sessions.add(session)
+                step.send(protocol.RecordsPlace(files.stem(step.name, rank)), [rank])
+            case protocol.TryDetails():
+                self._attempt.record(Detailed(step=step.name, rank=rank, **vars(message)))
+            case protocol.SuiteProperties(properties):
+                for name, value in properties:
+                    if (event := SuiteProperty(name, value, session)) not in self._attempt.ledger.suite_properties:
+                        self._attempt.record(event)
             case protocol.WarningSeen(text, test):
                 key = without_addresses(text)
                 if key not in self._warnings and len(self._warnings) < MAX_WARNINGS:

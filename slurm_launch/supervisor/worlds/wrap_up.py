@@ -1,14 +1,24 @@
-"""Combine the coverage of all ranks and worlds, in a step that has the tests' install."""
+"""After the last world: what takes all ranks' files, and the tests' own Python, to finish.
 
+Each task is a step that runs the plugin's `takeover/wrap_up.py`. A run that needs none starts none.
+"""
+
+import asyncio
+import json
 from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
-from slurm_launch.core.files import listing, tail
+from slurm_launch.core.files import listing, tail, write_atomically
 from slurm_launch.core.options import Trait
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.protocol import Settings
 from slurm_launch.core.run_options import RoleOptions
-from slurm_launch.rundir.events import Finding, Notice, Problem
+from slurm_launch.report.junit import part_for_sessions
+from slurm_launch.report.text import note_on, try_text
+from slurm_launch.results.verdict import Result, Verdict, decide
+from slurm_launch.rundir.events import Concluded, Finding, Notice, Problem
+from slurm_launch.rundir.rank_files import Kind, RankFiles, json_lines
 from slurm_launch.rundir.spec import Role
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
@@ -17,6 +27,14 @@ from slurm_launch.supervisor.steps.step import Purpose, StepRequest
 from slurm_launch.supervisor.tasks import in_thread
 
 _MIN_TIMEOUT = 600.0
+_RAN_TO_ITS_END = Concluded(Outcome.PASSED, "it ran to its end")
+
+
+class TaskResult(NamedTuple):
+    """What a task's step came to."""
+
+    output: str
+    failure: str  # Empty if it succeeded.
 
 
 async def wrap_up(
@@ -25,26 +43,147 @@ async def wrap_up(
     watcher: ClusterWatcher,
     sessions: Sequence[Settings],
     node: str,
-    any_killed: bool,
+    any_killed: bool = False,
+    conclusion: Concluded = _RAN_TO_ITS_END,
 ) -> None:
-    run = attempt.run
-    measured = await in_thread(partial(listing, run.coverage))
-    if not (sessions and measured):
+    """`conclusion` is for an attempt that ends early, and still has its nodes."""
+    if not sessions:
         return
-    if any_killed:
-        attempt.warn("coverage lacks what the ranks that were killed had measured")
-    left_out = RoleOptions.keys_with(Trait.JUDGED_ONLY)
-    raw_options = {key: raw for key, raw in attempt.spec.judged.raw_options.items() if key not in left_out}
-    for wanted in dict.fromkeys(session.coverage for session in sessions if session.coverage) or [""]:
-        command = (sessions[-1].python, str(run.plugin), str(run.coverage), steps.launcher.node_root, wanted)
-        step = await steps.start(StepRequest(Purpose.COVERAGE, Role("coverage", command, raw_options), (node,)))
-        limit = max(attempt.options.test_timeout, _MIN_TIMEOUT)
-        await attempt.clock.until(lambda step=step: step.down, step.changes, limit)  # type: ignore[misc]
-        report = await in_thread(partial(tail, run.rank_log(step.name, 0), 1 << 20))
+    tasks = _Tasks(attempt, steps, watcher, sessions, node, conclusion)
+    await tasks.combine_coverage()
+    recorded = await in_thread(partial(RankFiles.of_all_sessions, attempt.run))
+    recorded = {session: files for session, files in recorded.items() if session < len(sessions)}
+    for session, files in recorded.items():
+        await tasks.settle_snapshots(session, files)
+    # Last, since the others may turn the run red.
+    for session, files in recorded.items():
+        await tasks.replay_reports(session, files)
+
+
+class _Tasks:
+    def __init__(
+        self,
+        attempt: Attempt,
+        steps: StepManager,
+        watcher: ClusterWatcher,
+        sessions: Sequence[Settings],
+        node: str,
+        conclusion: Concluded,
+    ) -> None:
+        self._attempt = attempt
+        self._steps = steps
+        self._watcher = watcher
+        self._sessions = sessions
+        self._node = node
+        self._conclusion = conclusion
+
+    def _verdict_on(self, session: int) -> Verdict:
+        return part_for_sessions(decide(self._attempt.ledger.as_concluded(self._conclusion)), {session})
+
+    async def combine_coverage(self) -> None:
+        run = self._attempt.run
+        jobs = {settings.coverage: session for session, settings in enumerate(self._sessions) if settings.coverage}
+        measured = await in_thread(partial(listing, run.coverage))
+        if measured and not jobs and not self._sessions[-1].collect_only:
+            jobs = {"{}": len(self._sessions) - 1}  # Only the tests' own children have measured.
+        for wanted, session in jobs.items():
+            job = {"directory": str(run.coverage), "node_root": self._steps.launcher.node_root, **json.loads(wanted)}
+            job["failed"] = bool(self._verdict_on(session).failures)
+            self._record_check("coverage", await self._run("coverage", session, job))
+
+    async def settle_snapshots(self, session: int, files: RankFiles) -> None:
+        if not await in_thread(lambda: files.paths(Kind.SNAPSHOT_UPDATES) or files.paths(Kind.UNUSED_SNAPSHOTS)):
+            return
+        verdict = self._verdict_on(session)
+        tried = (result.judged for result in verdict.results if result.judged.step and not result.judged.waive)
+        job = {
+            "directory": str(files.directory),
+            "failed": bool(verdict.failures or verdict.problems),
+            "tests_run": len({judged.node_id or judged.test for judged in tried}),
+        }
+        self._record_check("snapshots", await self._run("snapshots", session, job))
+
+    def _record_check(self, task: str, result: TaskResult) -> None:
+        if result.failure:
+            findings = (Finding("its output", result.output),)
+            self._attempt.record(Problem(Outcome.FAILED, f"{task} failed: {result.failure}", findings))
+        elif result.output:
+            self._attempt.record(Notice(f"{task} of all ranks:\n{result.output}"))
+
+    async def replay_reports(self, session: int, files: RankFiles) -> None:
+        reporters = await in_thread(partial(_reporters, files))
+        if reporters is None:
+            return
+        verdict = self._verdict_on(session)
+        job = {
+            "directory": str(files.directory),
+            "reporters": reporters,
+            "verdicts": _for_replay(verdict),
+            "status": _pytest_status(verdict.outcome),
+            "seconds": verdict.seconds,
+        }
+        result = await self._run("reports", session, job)
+        if result.failure:
+            self._attempt.warn(
+                f"other plugins' reports lack the verdicts of all ranks: {result.failure}\n{result.output[-2000:]}"
+            )
+        else:
+            await in_thread(partial(files.remove, Kind.WRITTEN))
+
+    async def _run(self, task: str, session: int, job: dict[str, Any]) -> TaskResult:
+        attempt, steps, run = self._attempt, self._steps, self._attempt.run
+        # A world that was started in vain could still open the same files.
+        worlds = [step for step in steps.live.values() if step.request.purpose is Purpose.PYTEST]
+        await asyncio.gather(*map(steps.end, worlds))
+        job_file = run.private / f"{task}-{attempt.name}-{session}.json"
+        await in_thread(partial(write_atomically, job_file, json.dumps(job).encode()))
+        left_out = RoleOptions.keys_with(Trait.JUDGED_ONLY)
+        raw_options = {key: raw for key, raw in attempt.spec.judged.raw_options.items() if key not in left_out}
+        role = Role(task, (self._sessions[session].python, str(run.plugin), task, str(job_file)), raw_options)
+        step = await steps.start(StepRequest(Purpose.COVERAGE, role, (self._node,)))
+        await attempt.clock.until(lambda: step.down, step.changes, max(attempt.options.test_timeout, _MIN_TIMEOUT))
+        output = await in_thread(partial(tail, run.rank_log(step.name, 0), 1 << 20))
+        failure = ""
         if 0 not in step.exits or step.exits[0].code:
-            await watcher.end_attempt_if_cluster_fault(suspicious=0 not in step.exits)
-            summary = "coverage failed: " + report.rpartition("\n")[2]
-            attempt.record(Problem(Outcome.FAILED, summary, (Finding("its output", report),)))
-        elif report:
-            attempt.record(Notice(f"coverage of all ranks:\n{report}"))
+            await self._watcher.end_attempt_if_cluster_fault(suspicious=0 not in step.exits)
+            failure = (0 in step.exits and output.rpartition("\n")[2]) or f"step {step.name} did not finish"
         await steps.end(step)
+        return TaskResult(output, failure)
+
+
+def _reporters(files: RankFiles) -> list[str] | None:
+    """The packages that write reports, or None if there are none. Empty if no session lived to show which do."""
+    if not files.paths(Kind.SETUP):
+        return None
+    packages = {package for path in files.paths(Kind.WRITTEN) for package, _ in json_lines(path)}
+    if not files.paths(Kind.FINISHED):
+        return []
+    return sorted(packages) or None
+
+
+def _pytest_status(outcome: Outcome) -> int:
+    """Our exit codes up to 5 are pytest's."""
+    return outcome.value if outcome.value <= Outcome.NO_TESTS.value else Outcome.FAILED.value
+
+
+def _for_replay(verdict: Verdict) -> list[dict[str, Any]]:
+    """As in junit.xml, a fault outside any test is an error in the class `slurm-launch`."""
+    rows = [_row(result) for result in verdict.results]
+    for number, problem in enumerate(verdict.problems):
+        name = f"slurm-launch::{problem.outcome.label}" + (f" {number + 1}" if number else "")
+        names = {"test": name, "node_id": name, "step": "", "is_module": False}
+        rows.append({**names, "status": "error", "duration": 0.0, "note": problem.summary})
+    return rows
+
+
+def _row(result: Result) -> dict[str, Any]:
+    judged = result.judged
+    return {
+        "test": judged.test.removesuffix(f" (session {result.plan.session + 1})"),
+        "node_id": judged.node_id or judged.test,
+        "step": judged.step,
+        "is_module": judged.test not in result.ledger.planned,
+        "status": judged.status.value,
+        "duration": judged.duration,
+        "note": try_text(judged, result.ledger.run) if judged.status.red else note_on(result),
+    }

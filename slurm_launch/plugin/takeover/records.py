@@ -1,0 +1,60 @@
+"""Files in which a rank leaves what only the end of the run can put together.
+
+A session has one directory, in which each file is named STEP-rankN.KIND. `rundir/rank_files.py` lists the kinds.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ..channel import Channel, real
+
+
+class RankRecords:
+    """This rank's files. A session that leaves none costs the shared filesystem nothing."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._stem = ""
+
+    def path(self, kind: str) -> str:
+        if not self._stem:
+            self._channel.send("RecordsWanted")
+            self._stem = self._channel.receive("RecordsPlace")["stem"]
+        return f"{self._stem}.{kind}"
+
+    def write(self, kind: str, data: bytes) -> None:
+        """Append, and close at once: only that shows the data to other nodes, if this one is lost."""
+        descriptor = real.open(self.path(kind), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        try:
+            while data:
+                data = data[real.write(descriptor, data) :]
+        finally:
+            real.close(descriptor)
+
+    def add(self, kind: str, record: object) -> None:
+        import pickle
+
+        self.write(kind, pickle.dumps(record))
+
+
+def files_of(directory: str, kind: str) -> list[tuple[str, int, str]]:
+    """The step, the rank and the path of each, in that order."""
+    found = []
+    for name in os.listdir(directory):
+        if match := re.fullmatch(rf"(.*)-rank(\d+)\.{kind}", name):
+            found.append((match[1], int(match[2]), os.path.join(directory, name)))
+    return sorted(found, key=lambda file: ([int(number) for number in re.findall(r"\d+", file[0])], file[1]))
+
+
+def read_records(path: str) -> Iterator[Any]:
+    import pickle
+
+    # A rank may have been killed in the middle of its last record.
+    with open(path, "rb") as file, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(file)

@@ -1,0 +1,209 @@
+"""Give the run's verdicts to the plugins that write reports, through pytest's own hooks.
+
+This pytest collects nothing and runs nothing. It loads only those plugins, since others would start MPI, or write
+over what they have measured on the ranks.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import pickle
+import re
+import sys
+import time
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import pytest
+from _pytest import hookspec
+from _pytest.main import wrap_session
+
+from ..reporter import _status_of
+from .records import files_of, read_records
+
+_UNWANTED = "cacheprovider stepwise junitxml logging warnings debugging pastebin faulthandler".split()  # noqa: SIM905
+Reports = list[pytest.TestReport]
+
+
+def replay(job: dict[str, Any]) -> str:
+    """`job` has the supervisor's verdicts. Returns what went wrong, if anything did."""
+    setup = next(record for *_, path in files_of(job["directory"], "setup") for record in read_records(path))
+    os.chdir(setup["start"])
+    sys.path[:] = dict.fromkeys([*setup["path"], *sys.path])
+    os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="", PYTEST_PLUGINS="")
+    reporters = set(job["reporters"]) or setup["listeners"]
+    words = ["--noconftest", "--assert=plain", "-c", setup["config_file"], f"--rootdir={setup['rootdir']}"]
+    words += ["-o", "addopts=", "-o", "required_plugins=", *(f"-pno:{name}" for name in _UNWANTED)]
+    words += [f"-p{module}" for module in _installed_modules(setup["installed"], reporters)]
+    session = _Session(job, setup)
+    status = pytest.main(words, [session, *_own_plugins(setup, whole=bool(reporters - setup["installed"].keys()))])
+    return "" if session.finished else f"pytest exited with status {int(status)}"
+
+
+def _installed_modules(installed: dict[str, tuple[list[str], list[str]]], reporters: set[str]) -> list[str]:
+    """With the plugins that they require, as pytest-html does pytest-metadata."""
+    wanted = reporters & installed.keys()
+    requirements = (line for package in wanted for line in installed[package][1] if "extra" not in line)
+    required = {re.split(r"[^\w-]", line)[0].replace("-", "_").lower() for line in requirements}
+    return [module for package in installed if package in wanted | required for module in installed[package][0]]
+
+
+def _own_plugins(setup: dict[str, Any], whole: bool) -> list[object]:
+    """The project's conftests. Unless one of them is a reporter, only the hooks by which they shape a report."""
+    plugins: list[object] = []
+    for name, file, hooks in setup["own"]:
+        if whole:
+            plugins.append(_imported(name, file))
+        elif extra := [hook for hook in hooks if not hasattr(hookspec, hook) and hook != "pytest_plugins"]:
+            try:
+                module = _imported(name, file)
+                plugins.append(type("Hooks", (), {hook: staticmethod(getattr(module, hook)) for hook in extra})())
+            except Exception as error:  # It may insist on a world of several ranks.
+                print(f"the reports lack the hooks of {file}, which cannot be imported alone: {error!r}")
+    return plugins
+
+
+def _imported(name: str, file: str) -> ModuleType:
+    if getattr(sys.modules.get(name), "__file__", None) != file:
+        spec: Any = importlib.util.spec_from_file_location(name, file)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+class _JudgedItem(pytest.Item):
+    def runtest(self) -> None:
+        raise RuntimeError("a replay runs no test")
+
+
+class _Session:
+    """Stands in for pytest's collection and its run loop."""
+
+    def __init__(self, job: dict[str, Any], setup: dict[str, Any]) -> None:
+        self.finished = False
+        self._job = job
+        self._setup = setup
+        self._recorded: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)  # By step and test, then by rank.
+        self._warnings: dict[tuple[Any, ...], None] = {}
+        for step, rank, path in files_of(job["directory"], "reports"):
+            for test, reports, seen in read_records(path):
+                self._recorded[step, test][rank] = reports
+                self._warnings.update(dict.fromkeys(seen))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> int:
+        self._config = config
+        for name, value in self._setup["options"].items():
+            with suppress(Exception):  # Its class may be in a conftest.
+                setattr(config.option, name, pickle.loads(value))
+        vars(config.option).update(collectonly=False, basetemp=None, maxfail=0)
+        # A reporter times the session from what the clock says when it starts.
+        self._clock, began = pytest.MonkeyPatch(), time.time() - self._job["seconds"]
+        self._clock.setattr(time, "time", lambda: began)
+        status = wrap_session(config, self._run)
+        self.finished = self.finished and status != pytest.ExitCode.INTERNAL_ERROR
+        return status
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if metadata := getattr(sys.modules.get("pytest_metadata.plugin"), "metadata_key", None):
+            self._config.stash[metadata] = json.loads(self._setup["metadata"])
+
+    def _run(self, config: pytest.Config, session: pytest.Session) -> int:
+        self._clock.undo()
+        hook, verdicts = config.hook, [SimpleNamespace(**verdict) for verdict in self._job["verdicts"]]
+        tests = [verdict for verdict in verdicts if not verdict.is_module]
+        for module in (verdict for verdict in verdicts if verdict.is_module):
+            hook.pytest_collectreport(report=pytest.CollectReport(module.test, *_outcome_of(module), result=[]))
+        session.items = [_JudgedItem.from_parent(session, name=test.test, nodeid=test.test) for test in tests]
+        session.testscollected = len(tests)
+        hook.pytest_collection_finish(session=session)
+        for test in tests:
+            reports = self._merged(test)
+            hook.pytest_runtest_logstart(nodeid=test.test, location=reports[0].location)
+            for report in reports:
+                hook.pytest_runtest_logreport(report=report)
+            hook.pytest_runtest_logfinish(nodeid=test.test, location=reports[0].location)
+        for text, category, filename, line, when, nodeid in self._warnings:
+            kind = type(category, (Warning,), {})
+            message = warnings.WarningMessage(kind(text), kind, filename, line)
+            hook.pytest_warning_recorded.call_historic(
+                kwargs={"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
+            )
+        self.finished = True
+        return pytest.ExitCode(self._job["status"])
+
+    def _merged(self, test: SimpleNamespace) -> Reports:
+        """The reports of the first rank that came to the verdict, with what the others printed and recorded."""
+        recorded = self._recorded.get((test.step, test.node_id), {})
+        by_rank = {rank: self._restored(text, test.test) for rank, text in recorded.items()}
+        chosen = next((rank for rank, reports in by_rank.items() if _overall_status(reports) == test.status), None)
+        reports = _made_up(test, by_rank.get(0, [])) if chosen is None else by_rank.pop(chosen)
+        for rank, others in by_rank.items():
+            sections = [(f"{title} (rank {rank})", text) for title, text in others[-1].sections]
+            for report in reports:
+                report.sections += [section for section in sections if _is_seen_by(report, section[0])]
+            known = reports[-1].user_properties
+            known += [pair for pair in others[-1].user_properties if pair not in known]
+        if test.note and chosen is not None:
+            for report in reports:
+                report.sections.append(("slurm-launch", test.note))
+        return reports
+
+    def _restored(self, text: str, nodeid: str) -> Reports:
+        reports = []
+        for data in json.loads(text):
+            data.update(nodeid=nodeid, location=tuple(data["location"]))
+            if isinstance(data["longrepr"], list):
+                data["longrepr"] = tuple(data["longrepr"])
+            # That of a subtest is None if it takes a plugin that is not loaded.
+            if report := self._config.hook.pytest_report_from_serializable(config=self._config, data=data):
+                reports.append(report)
+        return reports
+
+
+def _is_seen_by(report: pytest.TestReport, title: str) -> bool:
+    """A phase's report has the output of the phases up to its own."""
+    later = {"setup": (" call", " teardown"), "call": (" teardown",)}.get(report.when or "", ())
+    return not any(phase in title for phase in later)
+
+
+def _overall_status(reports: Reports) -> str:
+    statuses = [_status_of(report) for report in reports if not hasattr(report, "context")]
+    if any(report.outcome not in ("passed", "failed", "skipped") for report in reports):
+        return ""  # A plugin's own rerun.
+    return next((status for status in statuses if status in ("failed", "error")), "") or max(statuses, key=bool)
+
+
+def _outcome_of(verdict: SimpleNamespace) -> tuple[Any, Any]:
+    """pytest's `outcome` and `longrepr`."""
+    if verdict.status in ("failed", "error"):
+        return "failed", verdict.note
+    if verdict.status == "xfailed":
+        return "skipped", verdict.note
+    if verdict.status in ("skipped", "not_run"):
+        return "skipped", (verdict.node_id.partition("::")[0], 0, f"Skipped: {verdict.note}")
+    return "passed", None
+
+
+def _made_up(test: SimpleNamespace, of_first_rank: Reports) -> Reports:
+    """For a verdict that no rank's pytest gave: a crash, a hang, a waive, or a test that did not run."""
+    file, _, name = test.node_id.partition("::")
+    location = of_first_rank[0].location if of_first_rank else (file, 0, name)
+    keywords = of_first_rank[0].keywords if of_first_rank else {}
+    deciding = "setup" if test.status in ("error", "skipped", "not_run") else "call"
+    reports = []
+    for when in dict.fromkeys(("setup", deciding, "teardown")):
+        outcome, longrepr = _outcome_of(test) if when == deciding else ("passed", None)
+        report = pytest.TestReport(test.test, location, keywords, outcome, longrepr, when)  # type: ignore[arg-type]
+        if when == deciding:
+            report.duration = test.duration
+            if test.status in ("xfailed", "xpassed"):
+                report.wasxfail = test.note.partition("\n")[0]
+        reports.append(report)
+    return reports

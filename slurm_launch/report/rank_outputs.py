@@ -1,0 +1,61 @@
+"""The user's files that each rank had a part in, and that must be right however the run has ended."""
+
+import os
+import shutil
+from pathlib import Path
+
+from slurm_launch.core.files import is_listed
+from slurm_launch.rundir.paths import RunDir
+from slurm_launch.rundir.rank_files import Kind, RankFiles, json_lines
+
+
+def merge_log_files(run: RunDir) -> list[str]:
+    """Move what the ranks have logged into pytest's --log-file. Returns warnings."""
+    parts: dict[str, list[Path]] = {}
+    appending = set()
+    for files in RankFiles.of_all_sessions(run).values():
+        unmoved, moved = set(files.paths(Kind.LOG)), set(files.paths(Kind.MOVED_LOG))
+        for path in files.paths(Kind.LOG_TARGET):
+            part = path.with_suffix(f".{Kind.LOG}")
+            for target, append in json_lines(path)[-1:]:
+                if part in unmoved:
+                    parts.setdefault(target, []).append(part)
+                # The results may be written more than once, and a job that is requeued adds to them.
+                if append or part.with_suffix(f".{Kind.MOVED_LOG}") in moved:
+                    appending.add(target)
+    warnings = []
+    for target, paths in parts.items():
+        try:
+            _concatenate(paths, target, "ab" if target in appending else "wb")
+        except OSError as error:
+            warnings.append(f"could not write --log-file to {target}: {error.strerror}; it is in {paths[0].parent}")
+    return warnings
+
+
+def _concatenate(parts: list[Path], target: str, mode: str) -> None:
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    with open(target, mode) as whole:
+        for path in parts:
+            with open(path, "rb") as part:
+                if part.peek(1) and len(parts) > 1:
+                    whole.write(f"--- {path.stem} ---\n".encode())
+                shutil.copyfileobj(part, whole)
+    for path in parts:
+        os.truncate(path, 0)
+        path.rename(path.with_suffix(f".{Kind.MOVED_LOG}"))
+
+
+def set_reports_aside(run: RunDir) -> list[str]:
+    """After a red run: rename each file of a plugin's that no replay has put right. Returns warnings."""
+    warnings = []
+    for files in RankFiles.of_all_sessions(run).values():
+        notes = files.paths(Kind.WRITTEN)
+        for path in dict.fromkeys(path for note in notes for _, path in json_lines(note)):
+            try:
+                if is_listed(path) and os.path.isfile(path):
+                    real_path = os.path.realpath(path)
+                    os.replace(real_path, f"{real_path}.incomplete")
+            except OSError as error:
+                warnings.append(f"{path} does not have this run's verdicts, and could not be renamed: {error.strerror}")
+        files.remove(Kind.WRITTEN)
+    return warnings

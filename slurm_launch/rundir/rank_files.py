@@ -1,0 +1,56 @@
+"""The files that ranks leave for the end of the run. The plugin's `takeover/records.py` writes them."""
+
+import json
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from slurm_launch.core.files import listing, read_listed
+from slurm_launch.rundir.paths import RunDir
+
+
+class Kind(StrEnum):
+    """The suffix of a file. The plugin has more, which only its own wrap-up reads."""
+
+    LOG = "log"  # What pytest's --log-file got on this rank.
+    LOG_TARGET = "target"  # As JSON: the user's path for that, and whether to append.
+    MOVED_LOG = "moved"  # What is left of a log that is now at that path.
+    SETUP = "setup"  # Some plugin listens to test reports, and may be going to write a file.
+    WRITTEN = "written"  # JSON lines: such a plugin's package, and a file that it writes.
+    FINISHED = "finished"  # Those plugins have had their chance to write.
+    SNAPSHOT_UPDATES = "updates"
+    UNUSED_SNAPSHOTS = "unused"
+
+
+class RankFiles:
+    """Those of one pytest session."""
+
+    def __init__(self, run: RunDir, session: int) -> None:
+        self.directory = run.records / str(session)
+
+    @classmethod
+    def of_all_sessions(cls, run: RunDir) -> dict[int, "RankFiles"]:
+        sessions = sorted(int(name) for name in listing(run.records) if name.isdecimal())
+        return {session: cls(run, session) for session in sessions}
+
+    def stem(self, step: str, rank: int) -> str:
+        return str(self.directory / f"{step}-rank{rank}")
+
+    def paths(self, kind: Kind) -> list[Path]:
+        """By step, and then by rank."""
+        names = (name for name in listing(self.directory) if name.endswith(f".{kind}"))
+        return [self.directory / name for name in sorted(names, key=_numbers_in)]
+
+    def remove(self, kind: Kind) -> None:
+        for path in self.paths(kind):
+            path.unlink(missing_ok=True)
+
+
+def json_lines(path: Path) -> list[Any]:
+    """A rank may have been killed in the middle of its last line."""
+    return [json.loads(line) for line in read_listed(path).split(b"\n")[:-1]]
+
+
+def _numbers_in(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", name)]

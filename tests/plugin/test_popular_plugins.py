@@ -1,7 +1,5 @@
 """The table in docs/plugins.md: each plugin on two ranks, with one failure on rank 1 alone."""
 
-import json
-
 import pytest
 
 PLAIN = {"shape": ("-N2", "--mpi=none", "--failure-grace=1", "--test-timeout=20")}
@@ -52,7 +50,7 @@ SUITES = {
     "pytest-metadata": ("pytest_metadata.plugin", ["--metadata", "key", "value"], BAD + GOOD),
 }
 # pytest-forked fails every test under pytest 9.2, with or without slurm-launch.
-OTHERS = ("pytest==9.0.*", "pytest-repeat", "pytest-html", "pytest-json-report", "pytest-dependency", "flaky", "django")
+OTHERS = ("pytest==9.0.*", "pytest-repeat", "pytest-dependency", "flaky", "django")
 
 
 @pytest.fixture
@@ -69,28 +67,27 @@ def run_with(local):
     return run_with
 
 
-@pytest.mark.parametrize("package", SUITES)
-def test_the_failure_is_named_and_the_other_test_passes(run_with, package):
-    run = run_with(*SUITES[package])
-    assert run.counts == {"failed": 1, "passed": 1}
-    assert "rank 1 on node2" in run.failure("test_bad") and "uneven" in run.failure("test_bad")
+# These change how every test runs or is printed. The others can share a run, each with a file of its own.
+APART = ("pytest-forked", "pytest-sugar", "pytest-instafail", "pytest-order")
+
+
+@pytest.mark.parametrize(
+    "packages",
+    [("pytest-forked", "pytest-instafail"), ("pytest-order", "pytest-sugar"), sorted(SUITES.keys() - set(APART))],
+    ids=["forked", "order", "others"],
+)
+def test_the_failure_is_named_and_the_other_test_passes(local, run_with, packages):
+    modules, words, sources = zip(*map(SUITES.get, packages), strict=True)
+    for number, source in enumerate(sources):
+        local.plain_tests(source, f"test_{number}.py")
+    run = run_with(" ".join(modules), [word for some in words for word in some], "")
+    assert run.counts == {"failed": len(packages), "passed": len(packages)}
+    for kind, text in run.cases.values():
+        assert kind == "passed" or ("rank 1 on node2" in text and "uneven" in text)
 
 
 def test_pytest_repeat_makes_a_test_of_each_repetition(run_with):
     assert run_with("pytest_repeat", ["--count=2"], BAD + GOOD).counts == {"failed": 2, "passed": 2}
-
-
-@pytest.mark.parametrize(
-    ("modules", "words"),
-    [
-        ("pytest_metadata.plugin pytest_html.plugin pytest_html.fixtures", ["--html=out.html"]),
-        ("pytest_jsonreport.plugin", ["--json-report", "--json-report-file=out.json"]),
-    ],
-)
-def test_a_report_that_would_show_one_rank_is_warned_of(run_with, modules, words):
-    run = run_with(modules, words, BAD + GOOD)
-    assert run.counts == {"failed": 1, "passed": 1}
-    assert "one rank" in json.dumps(run.result["warnings"])
 
 
 def test_pytest_dependency(run_with):

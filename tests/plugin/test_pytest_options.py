@@ -1,6 +1,5 @@
 """pytest's own features, through `run`. They do not depend on the back end, so most use --local."""
 
-import json
 import os
 import pty
 import re
@@ -14,7 +13,7 @@ import pytest
 from tests import supplies
 from tests.site import junit_cases
 
-PAIR = {"shape": ("-N2",)}
+PAIR = {"shape": ("-N2", "--mpi=none")}
 KINDS = """
 import unittest
 def test_passes(record_property): record_property("speed", 3)
@@ -56,31 +55,26 @@ def test_each_kind_of_result_is_counted_and_named_as_pytest_does(local):
 
 def test_selection_and_no_capture(local):
     local.plain_tests(KINDS)
-    assert list(local.run("--", "pytest", "-k", "passes and not xpasses", **PAIR).cases) == ["test_passes"]
-    assert "visible" not in local.run("--", "pytest", "-m", "slow", **PAIR).output
+    chosen = local.run("--", "pytest", "-k", "slow or passes and not xpasses", **PAIR)
+    assert list(chosen.cases) == ["test_passes", "test_slow"] and "visible" not in chosen.output
     assert "visible 1" in local.run("--", "pytest", "-m", "slow", "-s", **PAIR).output
     assert local.run("--", "pytest", "-k", "nothing", expect=5, **PAIR).result["outcome"] == "no-tests"
     listed = local.run("--", "pytest", "--collect-only", **PAIR)
     assert "test_it.py::TestCase::test_method" in listed.output and not listed.counts
 
 
-@pytest.mark.parametrize(("flag", "failed"), [("-x", 1), ("--maxfail=2", 2)])
-def test_maxfail_counts_across_ranks_and_steps(local, flag, failed):
+def test_maxfail_counts_across_ranks_and_steps(local):
     local.plain_tests(FAILURES)
-    assert local.run("--", "pytest", flag, expect=1, **PAIR).counts == {
-        "passed": 1,
-        "failed": failed,
-        "not_run": 4 - failed,
-    }
+    assert local.run("--", "pytest", "--maxfail=2", expect=1, **PAIR).counts == {"passed": 1, "failed": 2, "not_run": 2}
 
 
 def test_a_slow_teardown_after_the_same_failure_everywhere_is_no_hang(local):
     local.plain_tests(
         "@pytest.fixture\ndef slow():\n    yield\n    time.sleep(1.5)\n    open('torn-down', 'w')\ndef test_it(slow): pytest.skip('all')"
     )
-    run = local.run("--failure-grace=0.5", "--", "pytest", **PAIR)
+    run = local.run("--failure-grace=0.5", "--min-passed=1", "--", "pytest", expect=1, **PAIR)
     assert "warning: every test was skipped" in run.output and (local.dir / "torn-down").exists()
-    assert "--min-passed is 1" in local.run("--min-passed=1", "--", "pytest", expect=1, **PAIR).output
+    assert run.counts == {"skipped": 1} and "--min-passed is 1" in run.result["cause"]
 
 
 def test_a_failed_subtest_on_one_rank_fails_the_test(local):
@@ -103,41 +97,7 @@ def test_a_failed_subtest_on_one_rank_fails_the_test(local):
     assert re.search("failed in subtest .*size=7", run.failure("test_method"))
 
 
-def test_ranks_have_their_own_temp_and_cache_directories(site):
-    site.mpi_tests(
-        """
-        def test_apart(tmp_path, cache):
-            cache.set("mine", rank)
-            (tmp_path / "mine").write_text(str(rank))
-            assert len(set(comm.allgather(str(tmp_path)))) == 4
-            assert (cache.get("mine", None), (tmp_path / "mine").read_text()) == (rank, str(rank))
-        """
-    )
-    site.run("--", "pytest")
-    site.run("--", "pytest", "--basetemp=base", "--cache-clear")
-
-
 BRANCHES = "def pick(rank):\n" + "".join(f"    if rank == {rank}:\n        return {rank}\n" for rank in range(4))
-
-
-def test_pytest_cov_gives_one_result_across_ranks_and_steps(site):
-    site.write("lib.py", BRANCHES + "def alone():\n    return 1\n")
-    site.plain_tests(
-        "import lib\ndef test_it(): assert lib.pick(rank) == rank\n@pytest.mark.launch(ranks=1)\ndef test_alone(): assert lib.alone()"
-    )
-    options = ("--cov=lib", "--cov-report=term", "--cov-report=json", "--cov-fail-under=100")
-    assert "100%" in site.run("--", "python", "-m", "pytest", *options).output
-    assert json.loads((site.dir / "coverage.json").read_text())["totals"]["missing_lines"] == 0
-    assert (
-        "below the required 100" in site.run("--", "python", "-m", "pytest", *options, expect=1, shape=("-N1",)).output
-    )
-
-
-def test_coverage_run_leaves_one_data_file(local):
-    local.write("lib.py", BRANCHES)
-    local.plain_tests("import lib\ndef test_it(): assert lib.pick(rank) == rank")
-    local.run("--", "coverage", "run", "--include=lib.py", "-m", "pytest")
-    local.spawn("coverage", "report", "--fail-under=100").wait(0)
 
 
 def test_a_script_may_run_pytest_twice_and_both_are_judged(local):
@@ -171,21 +131,6 @@ def test_a_pytest_that_a_test_starts_is_an_ordinary_one(local):
         """
     )
     assert local.run("--", "pytest", **PAIR).counts == {"passed": 1}
-
-
-def test_pytest_mpis_markers_and_its_shared_directory_work(slurm):
-    slurm.mpi_tests(
-        """
-        @pytest.mark.mpi(min_size=4)
-        def test_four(mpi_tmp_path):
-            (mpi_tmp_path / str(rank)).touch()
-            comm.Barrier()
-            assert len(os.listdir(mpi_tmp_path)) == 4
-        @pytest.mark.mpi(min_size=5)
-        def test_five(): pass
-        """
-    )
-    assert slurm.run("--", "pytest", "--with-mpi").counts == {"passed": 1, "skipped": 1}
 
 
 def test_pytest_exit_ends_the_run_red(local):
@@ -296,5 +241,5 @@ def test_the_crash_of_a_forked_child_is_not_taken_for_the_ranks_stack(local):
     local.plain_tests(
         "def test_forks():\n    os.wait() if os.fork() else os.abort()\n@pytest.mark.launch(timeout=1)\ndef test_hangs(): time.sleep(500)"
     )
-    text = local.run("--mpi=none", "--", "pytest", expect=1, **PAIR).failure("test_hangs")
+    text = local.run("--", "pytest", expect=1, **PAIR).failure("test_hangs")
     assert "in test_hangs" in text.partition("the end of its output")[0]

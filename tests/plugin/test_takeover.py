@@ -4,8 +4,10 @@ import json
 import os
 import re
 import shlex
+import xml.etree.ElementTree as ET
 
 from tests.site import junit_cases
+from tests.supplies import CHECKOUT
 
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
 PLAIN = {"shape": (*PAIR["shape"], "--mpi=none")}
@@ -111,6 +113,26 @@ def test_pytest_timeouts_limits_become_ours(local):
     )
 
 
+def test_an_xfail_covers_a_timeout_just_where_it_does_under_plain_pytest(local):
+    local.use("pytest-timeout")
+    local.write(
+        "conftest.py",
+        """
+        def pytest_collection_finish(session):
+            from slurm_launch.plugin.takeover.other_plugins import OtherPlugins
+            others = OtherPlugins(session.config)
+            print("covered", *(item.name for item in session.items if "xfail_on_timeout" in others.describe(item)))
+        """,
+    )
+    marks = ("", "False, reason=''", "raises=OSError", "raises=pytest.fail.Exception", "'1 + 1 == 2', strict=True")
+    tests = (f"@pytest.mark.xfail({mark})\ndef test_{n}(): time.sleep(500)\n" for n, mark in enumerate(marks))
+    case = "class TestIt(unittest.TestCase):\n    @unittest.expectedFailure\n    def test_case(self): time.sleep(500)"
+    local.write("test_it.py", "import pytest, time, unittest\n" + "".join(tests) + case)
+    output = local.spawn("pytest", "--timeout=0.1", "-rx", env={"PYTHONPATH": str(CHECKOUT)}).wait(1).output
+    covered = re.search("covered (.*)", output)[1].split()
+    assert covered == re.findall(r"^XFAIL \S+::(\w+)", output, re.MULTILINE) and len(covered) == 4
+
+
 def test_pytest_rerunfailures_reruns_on_all_ranks_together_and_keeps_its_filters(local):
     local.use("pytest-rerunfailures")
     local.mpi_tests(
@@ -118,10 +140,91 @@ def test_pytest_rerunfailures_reruns_on_all_ranks_together_and_keeps_its_filters
         @pytest.mark.flaky(reruns=2)
         def test_flaky(request):
             assert comm.allreduce(1) == 2
-            assert rank == 0 or request.node.execution_count == 2
+            try: assert rank == 0 or request.node.execution_count == 2
+            except AssertionError as error: raise RuntimeError("wrapped") from error
         def test_other_error(): raise OSError("not worth a rerun")
+        @pytest.mark.flaky(condition=lambda error: "never" in str(error))
+        def test_condition(): assert False
         """
     )
     run = local.run("--", "pytest", "--reruns=3", "--only-rerun=AssertionError", expect=1, **PAIR)
-    assert run.counts == {"passed": 1, "flaky": 1, "failed": 1} and len(run.events("Retried")) == 1
-    assert "test_flaky" in local.run("--", "pytest", "-k", "flaky", "--fail-on-flaky", expect=1, **PAIR).result["cause"]
+    assert run.counts == {"passed": 1, "flaky": 1, "failed": 2} and len(run.events("Retried")) == 1
+    assert (
+        "test_flaky"
+        in local.run("--", "pytest", "-k", "flaky and not condition", "--fail-on-flaky", expect=1, **PAIR).result[
+            "cause"
+        ]
+    )
+
+
+def test_the_paths_that_the_user_names_get_what_every_rank_and_world_gave(any_pytest):
+    any_pytest.write("pytest.ini", "[pytest]\nlog_file = out/tests.log\njunit_suite_name = solver\njunit_logging = all")
+    any_pytest.write("out/tests.log", "yesterday")
+    any_pytest.plain_tests(
+        """
+        import logging
+        def test_dies(tmp_path, record_testsuite_property):
+            logging.error("clue from %d", rank)
+            (tmp_path / "clue").touch()
+            if rank: os._exit(1)
+        def test_passes(tmp_path, record_property, record_testsuite_property):
+            logging.error("later")
+            print("residual", rank)
+            record_property("device", rank)
+            record_testsuite_property("node", rank)
+        """
+    )
+    words = ("--basetemp=base", "--junitxml=mine.xml", "-rP", "--durations=0", "--durations-min=0")
+    run = any_pytest.run("--", "pytest", *words, expect=1, **PLAIN)
+    logged = re.findall("clue from .|later|yesterday", (any_pytest.dir / "out/tests.log").read_text())
+    assert logged == ["clue from 0", "clue from 1", "later", "later"]
+    assert len(list(any_pytest.dir.glob("base/*/test_dies0/clue"))) == 2
+    suite = ET.parse(any_pytest.dir / "mine.xml").find("testsuite[@name='solver']")
+    for path in ("properties/property[@name='node']", "testcase/properties/property[@name='device']"):
+        assert sorted(found.get("value") for found in suite.findall(path)) == ["0", "1"]
+    for text in (suite.findtext("testcase[@name='test_passes']/system-out"), run.output):
+        assert "--- rank 1 on node2: captured stdout ---\nresidual 1" in text
+    assert "s teardown test_it.py::test_passes" in run.output
+
+
+def test_ranks_share_pytest_mpis_paths_and_nothing_else_and_a_failed_tests_files_are_kept(slurm):
+    slurm.mpi_tests(
+        """
+        @pytest.mark.mpi(min_size=4)
+        def test_shared(mpi_tmp_path, mpi_tmpdir, mpi_file_name):
+            assert not mpi_tmp_path.stat().st_mode & 0o077
+            for path in (mpi_tmp_path / "a", mpi_tmpdir.join("b"), mpi_file_name):
+                if rank == 0: open(path, "x").close()
+                comm.Barrier()
+                assert os.path.exists(path)
+        @pytest.mark.mpi(min_size=5)
+        def test_five(): pass
+        def test_apart(tmp_path, cache):
+            cache.set("mine", rank)
+            assert len(set(comm.allgather(str(tmp_path)))) == 4
+            assert cache.get("mine", None) == rank
+        def test_fails(tmp_path):
+            (tmp_path / "residuals").write_text(str(rank))
+            assert rank != 3
+        """
+    )
+    run = slurm.run("--", "pytest", "--with-mpi", "--cache-clear", expect=1)
+    assert run.counts == {"passed": 2, "skipped": 1, "failed": 1}
+    kept = re.search(r"its tmp_path is kept in .*/(tmp/\S+)", run.failure("test_fails"))[1]
+    assert [file.read_text() for file in run.dir.glob(f"{kept}/residuals")] == ["3"]
+
+
+def test_a_testflo_suite_has_its_variables_when_it_is_imported_and_its_comm(local):
+    local.write("test_a.py", "import os\nassert os.environ['TESTFLO_RUNNING']")
+    local.mpi_tests(
+        """
+        import unittest
+        class TestIt(unittest.TestCase):
+            N_PROCS = 2
+            def setUp(self): self.size = self.comm.size
+            def test_it(self):
+                assert self.size == 2 and os.environ["OPENMDAO_USE_MPI"]
+                assert os.environ["TESTFLO_SPEC"] == f"{__file__}:TestIt.test_it"
+        """
+    )
+    assert local.run("--", "pytest", shape=("-N1", "-n2")).counts == {"passed": 1}

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -165,3 +166,11 @@ def test_a_directory_or_class_that_can_be_collected_again_hands_its_failure_to_i
     tests = ["sub/deep/t.py::a", "t.py::Class::b", "t.py::Class::c", "t.py::d"]
     found = merged_cache(ran(caching, tests, passed("t.py::Class::b")), caching)
     assert set(found[LAST_FAILED]) == {"elsewhere.py", "sub/deep/t.py::a", "t.py::Class::c"}
+
+
+def test_shards_that_end_at_the_same_moment_keep_all_their_failures(caching):
+    tests = [f"test_it.py::test_{number}" for number in range(8)]
+    ledgers = [new_ledger([Planned((test,), caching=caching), failed(test), WHOLE]) for test in tests]
+    with ThreadPoolExecutor(len(ledgers)) as pool:
+        assert not any(pool.map(write_caches, ledgers))
+    assert sorted(on_disk(caching.directory)[LAST_FAILED]) == tests

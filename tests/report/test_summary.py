@@ -38,10 +38,13 @@ def test_a_warning_is_shown_once_unless_pytest_was_told_not_to():
 
 def test_durations_are_the_slowest_that_reach_the_minimum():
     assert not section("slowest durations")
-    assert section("slowest 1 durations", durations=1) == ["3.00s t.py::slow"]
+    assert section("slowest 1 durations", durations=1) == ["3.00s call     t.py::slow"]
     *shown, hidden = section("slowest durations", durations=0)
-    assert shown == ["3.00s t.py::slow", "1.00s t.py::bad"] and "1 duration under 0.005s hidden" in hidden
-    assert section("slowest durations", durations=0, verbosity=2)[-1] == "0.00s t.py::quick"
+    assert (
+        shown == ["3.00s call     t.py::slow", "1.00s call     t.py::bad"]
+        and "1 duration under 0.005s hidden" in hidden
+    )
+    assert section("slowest durations", durations=0, verbosity=2)[-1] == "0.00s call     t.py::quick"
     assert "2 durations under 2s" in section("slowest durations", durations=0, durations_min=2, verbosity=2)[-1]
 
 

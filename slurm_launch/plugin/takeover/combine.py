@@ -37,8 +37,9 @@ def combine(job: dict[str, Any]) -> str:
     if files := glob.glob(pattern):
         data.combine(files, keep=True)
     measured = data.get_data()
-    if hasattr(measured, "purge_files") and files:  # Since coverage 7.2.
-        measured.purge_files([path for path in measured.measured_files() if _OURS.search(path)])
+    ours = [path for path in measured.measured_files() if _OURS.search(path)]
+    if ours and hasattr(measured, "purge_files"):  # Since coverage 7.2.
+        measured.purge_files(ours)
     data.save()
     if "reports" not in job or (job["failed"] and job["no_cov_on_fail"]):
         return ""

@@ -62,24 +62,26 @@ class CoverageData:
             config.add_cleanup(lambda: _copy(file, expected))
 
     def _follow_coverage_run(self, config: pytest.Config, running: Any) -> None:
-        self._collector = collector = running._collector
-        theirs = collector.covdata
+        """It started before we did, and may have a file that all ranks share."""
+        self._collector = running._collector
+        words = read_file("/proc/self/cmdline").partition(b"\0run\0")[2].partition(b"-m\0")[0].split(b"\0")
+        append = b"-a" in words or b"--append" in words
+        theirs = running._data
         if os.path.dirname(theirs.data_filename()) != os.path.dirname(self._own_file):
             if running.config.parallel:
                 return  # Each rank has a file of its own, just where the user's `coverage combine` will look.
             self._job["data_file"] = theirs.data_filename()
             os.makedirs(os.path.dirname(self._own_file), exist_ok=True)
-            ours = type(theirs)(self._own_file, suffix=True)
-            collector.use_data(ours, running.config.context)
+            running._data = ours = type(theirs)(self._own_file, suffix=True)
+            if append:
+                ours.update(theirs)
+            self._collector.use_data(ours, running.config.context)
 
             def hand_back() -> None:
-                collector.flush_data()
-                collector.use_data(theirs, running.config.context)
-                theirs.update(ours)
+                self.save()
+                _copy(ours.data_filename(), theirs.data_filename())
 
             config.add_cleanup(hand_back)
-        words = read_file("/proc/self/cmdline").partition(b"\0run\0")[2].partition(b"-m\0")[0].split(b"\0")
-        append = b"-a" in words or b"--append" in words
         self.job = json.dumps({**self._job, "config": running.config.config_file or True, "append": append})
 
     def after_collection(self, config: pytest.Config) -> None:

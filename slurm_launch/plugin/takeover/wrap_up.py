@@ -8,11 +8,18 @@ A task prints what the user is to see. If it fails, its last line says why.
 from __future__ import annotations
 
 import json
+from typing import Any
 
 
 def main(task: str, job_file: str) -> str | None:
-    with open(job_file, "rb") as file:
-        job = json.load(file)
+    try:
+        with open(job_file, "rb") as file:
+            return _run(task, json.load(file)) or None
+    except Exception as error:  # The user's config, paths and conftests are all in play here.
+        return f"{type(error).__name__}: {error}".replace("\n", " ")
+
+
+def _run(task: str, job: dict[str, Any]) -> str:
     # Each needs a package that only its own suites have.
     if task == "coverage":
         from .combine import combine as run
@@ -20,4 +27,4 @@ def main(task: str, job_file: str) -> str | None:
         from .snapshots import settle as run
     else:
         from .replay import replay as run
-    return run(job) or None
+    return run(job)

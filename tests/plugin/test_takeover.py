@@ -148,7 +148,10 @@ def test_pytest_rerunfailures_reruns_on_all_ranks_together_and_keeps_its_filters
         """
     )
     run = local.run("--", "pytest", "--reruns=3", "--only-rerun=AssertionError", expect=1, **PAIR)
-    assert run.counts == {"passed": 1, "flaky": 1, "failed": 2} and len(run.events("Retried")) == 1
+    assert run.counts == {"passed": 1, "flaky": 1, "failed": 2}
+    assert [each["judged"]["test"] for each in run.events("Retried") if each["blame"] == "test"] == [
+        "test_it.py::test_flaky"
+    ]
     assert (
         "test_flaky"
         in local.run("--", "pytest", "-k", "flaky and not condition", "--fail-on-flaky", expect=1, **PAIR).result[

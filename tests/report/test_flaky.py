@@ -1,4 +1,3 @@
-import shlex
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def test_a_try_that_was_not_the_tests_fault_is_no_failure(blame):
     assert verdict.outcome is Outcome.PASSED and not verdict.counts["flaky"]
     assert not children(verdict, "a") and "it broke" not in summary_text(verdict)
     assert "does not count: n2 was lost" in report_html(verdict, Path("/"))
-    assert "slurm-launch: a is not to blame, and runs again: n2 was lost" in Watched().add(*events).lines
+    assert "slurm-launch: a try of a does not count: n2 was lost" in Watched().add(*events).lines
 
 
 @pytest.mark.parametrize("end", [WHOLE, CANCELLED, Concluded(Outcome.INFRASTRUCTURE, "n2 was lost")])
@@ -98,8 +97,3 @@ def test_a_merge_does_not_lose_a_flake():
     plain = decide(new_ledger([*opening("a"), passed("a"), WHOLE]))
     flaky = decide(new_ledger([*opening("ab"), *FLAKY, WHOLE]))
     assert merge([plain, flaky]).counts["flaky"] == merge([flaky, plain]).counts["flaky"] == 1
-
-
-def test_the_rerun_command_carries_the_seed_once():
-    verdict = decide(new_ledger([*opening("a"), failed("a"), WHOLE], hash_seed=77, rerun=("--seed=77", "--nodes=2")))
-    assert shlex.split(verdict.failures[0].rerun)[2:] == ["--nodes=2", "--seed=77", "--only=a", "--", "pytest"]

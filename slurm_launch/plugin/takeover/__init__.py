@@ -13,8 +13,8 @@ from .other_plugins import OtherPlugins
 from .overrides import LogFile, OptionOverrides, junit_path
 from .records import RankRecords
 from .reporters import Reporters
+from .runners import Runners
 from .snapshots import Snapshots
-from .testflo import Testflo
 from .tmp_paths import TmpPaths
 
 
@@ -33,14 +33,14 @@ class Takeover:
         self._reporters = Reporters(spec, current, records)
         self._captured = Captured(channel, spec, current)
         self._tmp_paths = TmpPaths(spec, current)
-        self._testflo = Testflo(config)
+        self._runners = Runners(config)
         for part in (
             self._overrides,
             LogFile(records),
             self._reporters,
             self._captured,
             self._tmp_paths,
-            self._testflo,
+            self._runners,
         ):
             config.pluginmanager.register(part, f"slurm-launch-{type(part).__name__}")
 
@@ -63,15 +63,13 @@ class Takeover:
 
     def before_test(self, item: pytest.Item) -> None:
         self._tmp_paths.before_test(item)
-        self._testflo.before_test(item)
-        self._others.before_test(item)
+        self._runners.before_test(item)
 
     def after_test(self, item: pytest.Item) -> None:
         """The test is torn down, and the supervisor has yet to hear of it."""
         if not self._current.repeat:
             self._ran.add(id(item))
-        self._others.after_test()
-        self._testflo.after_test()
+        self._runners.after_test()
         self._coverage.save()
         self._snapshots.after_test()
         self._reporters.after_test(item)

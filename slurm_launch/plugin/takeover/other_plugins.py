@@ -1,4 +1,4 @@
-"""What other plugins and runners say of a test: its limit, its threads and its reruns."""
+"""What other plugins and runners say of a test: its limit and its reruns."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ class OtherPlugins:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._patch: pytest.MonkeyPatch | None = None
         self._isolate_mpi = hasattr(config.option, "no_mpi_isolation")
         self._timeouts: Any = sys.modules.get("pytest_timeout") if hasattr(config, "_env_timeout") else None
         self._reruns: Any = sys.modules.get("pytest_rerunfailures") if hasattr(config.option, "reruns") else None
@@ -55,16 +54,6 @@ class OtherPlugins:
         elif self._flaky and (count := self._flaky_reruns(item)):
             described["reruns"] = count
         return described
-
-    def before_test(self, item: pytest.Item) -> None:
-        """pytest-isolate-mpi's threads=."""
-        if self._isolate_mpi and (mark := item.get_closest_marker("mpi")) and mark.kwargs.get("threads"):
-            self._patch = pytest.MonkeyPatch()
-            self._patch.setenv("OMP_NUM_THREADS", str(mark.kwargs["threads"]))
-
-    def after_test(self) -> None:
-        if self._patch:
-            self._patch.undo()
 
     def _xfail_on_timeout(self, item: pytest.Item) -> str:
         """pytest-timeout's signal makes the test call pytest.fail(), which an xfail covers. Its thread only exits."""

@@ -1,4 +1,4 @@
-"""What testflo gives its suites, whether it is installed or not."""
+"""What a suite gets from the runner that it was written for: mpiexec, pytest-isolate-mpi or testflo."""
 
 from __future__ import annotations
 
@@ -13,38 +13,44 @@ import pytest
 from ..channel import read_file
 
 
-class Testflo:
-    """A suite is testflo's if it has testflo's config file, or a class with N_PROCS."""
-
-    __test__ = False
+class Runners:
+    """testflo need not be installed. A suite is testflo's if it has testflo's config file, or a class with N_PROCS."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._active = False
+        self._is_testflo = False
         self._session_patch, self._test_patch = pytest.MonkeyPatch(), pytest.MonkeyPatch()
         config.add_cleanup(self._session_patch.undo)
+        option = vars(config.known_args_namespace)
+        self._isolate_mpi = "no_mpi_isolation" in option
+        if option.get("with_mpi") or option.get("only_mpi"):
+            # Debian's h5py takes its serial build unless it finds this, or a variable of mpiexec's.
+            self._set_default("H5PY_ALWAYS_USE_MPI")
         if any((directory / ".testflo").exists() for directory in {config.rootpath, config.invocation_params.dir}):
-            self._activate()
+            self._become_testflo()
 
-    def _activate(self) -> None:
-        self._active = True
-        variables = {"TESTFLO_RUNNING": "1"}
+    def _become_testflo(self) -> None:
+        self._is_testflo = True
+        self._set_default("TESTFLO_RUNNING")
         if int(os.environ["SLURM_LAUNCH_WORLD_SIZE"]) > 1:
-            variables["OPENMDAO_USE_MPI"] = "1"
-        for name in variables.keys() - os.environ.keys():
-            self._session_patch.setenv(name, variables[name])
+            self._set_default("OPENMDAO_USE_MPI")
+
+    def _set_default(self, name: str) -> None:
+        self._session_patch.setenv(name, os.environ.get(name, "1"))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(self, module_path: Path) -> None:
         """By the file's text, because OpenMDAO reads the variables when it is imported."""
-        if not self._active and b" N_PROCS" in read_file(str(module_path)).expandtabs():
-            self._activate()
+        if not self._is_testflo and b" N_PROCS" in read_file(str(module_path)).expandtabs():
+            self._become_testflo()
 
     def before_test(self, item: Any) -> None:
+        if self._isolate_mpi and (mark := item.get_closest_marker("mpi")) and mark.kwargs.get("threads"):
+            self._test_patch.setenv("OMP_NUM_THREADS", str(mark.kwargs["threads"]))
         case = item.parent.obj if isinstance(item.parent, pytest.Class) else None
         size = getattr(case, "N_PROCS", None)
-        if type(size) is int and not self._active:  # It is inherited from another file.
-            self._activate()
-        if not self._active:
+        if type(size) is int and not self._is_testflo:  # It is inherited from another file.
+            self._become_testflo()
+        if not self._is_testflo:
             return
         self._test_patch.setenv("TESTFLO_SPEC", f"{item.path}:{item.nodeid.partition('::')[2].replace('::', '.')}")
         if str(item.path.parent) not in sys.path:
@@ -53,8 +59,7 @@ class Testflo:
             setattr(case, "comm", _world())  # noqa: B010 - mypy forbids the assignment
 
     def after_test(self) -> None:
-        if self._active:
-            self._test_patch.undo()
+        self._test_patch.undo()
 
 
 def _world() -> Any:

@@ -22,6 +22,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if slow.isdisjoint(item._fixtureinfo.argnames) and "product" not in item.fixturenames:
             item.add_marker("quick")
+    # Those that mostly wait go first, so that none is left to wait alone at the end. Those of the production
+    # cluster stay together, so that few workers have to start one.
+    items.sort(key=lambda item: ("disposable" not in item.fixturenames, "production" not in item.fixturenames))
 
 
 def leave_out(reason):
@@ -52,10 +55,10 @@ def cluster():
         yield running
 
 
-def site_in(parent, product, cluster=None):
+def site_in(parent, product, cluster=None, **how):
     directory = Path(tempfile.mkdtemp(prefix="project-", dir=parent))
     directory.chmod(0o755)
-    site = Site(directory, product, cluster)
+    site = Site(directory, product, cluster, **how)
     yield site
     site.close()
 
@@ -86,11 +89,11 @@ def caching(product):
 
 
 @pytest.fixture
-def disposable(product):
-    """A cluster to break."""
+def disposable(product, request):
+    """A cluster to break. An indirect parameter replaces settings of slurm.conf."""
     leave_out(why_unavailable())
-    with Cluster(3) as running:
-        yield from site_in(running.shared, product, running)
+    with Cluster(3, settings=getattr(request, "param", None)) as running:
+        yield from site_in(running.shared, product, running, disposable=True)
 
 
 @pytest.fixture

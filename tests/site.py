@@ -118,10 +118,11 @@ def junit_cases(path):
 class Site:
     """A project's directory, on the cluster's head or, with no cluster, on this machine with --local."""
 
-    def __init__(self, directory, product, cluster=None):
+    def __init__(self, directory, product, cluster=None, disposable=False):
         self.dir = self._root = directory
         self.bin = product
         self.cluster = cluster
+        self._disposable = disposable
         self.user = False
         self.env = {"LANG": "C.UTF-8", **(cluster.env if cluster else {}), "HOME": str(directory)}
         self.env["PATH"] = f"{product}:{self.env.get('PATH', os.defpath)}"
@@ -189,9 +190,19 @@ class Site:
     def srun(self, *words, expect=0, shape=TWO_BY_TWO, **how):
         return self.spawn("srun", "--mpi=pmix", "--wait=0", *shape, *words, **how).wait(expect)
 
+    def sbatch(self, *words):
+        """Returns the job's exit codes, one for each task of an array. `sbatch --wait` would look after 2 s, then 8."""
+        job = self.spawn("sbatch", "--parsable", *words).wait(0).output.strip()
+        until(lambda: not self.cluster.jobs(), 150)
+        return sorted(
+            map(int, re.findall(r" ExitCode=(\d+)", self.cluster.check("head", "scontrol", "show", "job", job)))
+        )
+
     def strays(self):
         """Jobs and processes that are still there."""
         found = self.cluster.jobs() + self.cluster.strays() if self.cluster else []
+        if self._disposable:  # On a broken cluster, Slurm takes up to a minute to clear up after an ended job.
+            found = [each for each in found if not re.match(r"slurmstepd|\d+ COMPLETING", each)]
         for entry in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if os.fsencode(f"HOME={self.env['HOME']}\0") in (entry / "environ").read_bytes():

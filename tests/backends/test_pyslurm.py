@@ -1,12 +1,11 @@
 """Slurm's commands and pyslurm keep one contract.
 
 pyslurm builds only against the Slurm of its own release. PyPI has it for 25.11, and Debian has no such Slurm.
-So for 24.11 the download is edited: what 24.11 lacks is left out, and none of that is anything we call.
+So for 24.11 the download is edited: what 24.11 lacks is left out, and a job's steps are asked for in its way.
 """
 
 import os
 import re
-import sysconfig
 
 import pytest
 
@@ -38,6 +37,11 @@ UNUSED = ("deprecated", "core/node", "core/partition", "core/reservation", "core
 # Files, a pattern, and what replaces it.
 FOR_24_11 = (
     ("version.py", r"25\.11\.2", "24.11.0"),
+    (
+        "__init__.py",
+        r"from pyslurm\S* import slurmctld|.*\.(deprecated|node|partition|reservation) import (\([^)]*\)|.*)",
+        "",
+    ),
     ("settings.pyx", r"from pyslurm.core import slurmctld", "slurmctld = None"),
     ("*/**/*.pyx", r"return .*ptr\.(cwd|resv_req|segment_size|tres_fmt_alloc_str|licenses_allocated)\b.*", "pass"),
     ("*/**/*.pyx", r"return .*(_SEGMENTS|_get_stdio\(self|ptr\.submit_line).*", "pass"),
@@ -53,22 +57,13 @@ FOR_24_11 = (
 
 def build(directory):
     source = supplies.unpack_source("pyslurm==25.11.2", directory)
-    package = source / "pyslurm"
     for unused in UNUSED:
-        for path in package.glob(f"{unused}.pyx"):
+        for path in source.glob(f"pyslurm/{unused}.pyx"):
             path.unlink()
-    (package / "__init__.py").write_text(
-        re.sub(
-            r"from pyslurm(\.deprecated|\.core\.(node|partition|reservation)|\.core(?= import slurmctld)) import (\([^)]*\)|.*)",
-            "",
-            (package / "__init__.py").read_text(),
-        )
-    )
-    for files, pattern, replacement in FOR_24_11 if slurm_release() == (24, 11) else ():
-        for path in package.glob(files):
+    for files, pattern, replacement in FOR_24_11:
+        for path in source.glob(f"pyslurm/{files}"):
             path.write_text(re.sub(pattern, replacement, path.read_text()))
-    libraries = f"/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
-    env = os.environ | {"SLURM_LIB_DIR": libraries, "CFLAGS": "-O0 -g0"}
+    env = os.environ | {"SLURM_LIB_DIR": f"/usr/lib/{os.uname().machine}-linux-gnu", "CFLAGS": "-O0 -g0"}
     supplies.pip("install", "--target", directory / "installed", source, env=env)
 
 
@@ -78,9 +73,9 @@ def test_the_commands_keep_the_contract_and_take_over_from_a_pyslurm_of_another_
 
 
 def test_pyslurm_keeps_the_contract_and_follows_and_cancels_a_run(slurm):
-    if (release := slurm_release()) not in ((24, 11), (25, 11)):
-        pytest.skip("PyPI has no pyslurm for Slurm {}.{:02}".format(*release))
-    slurm.env["PYTHONPATH"] = str(supplies.cached("pyslurm-{}.{}".format(*release), build) / "installed")
+    if slurm_release() != (24, 11):
+        pytest.skip("pyslurm is built only for Slurm 24.11")
+    slurm.env["PYTHONPATH"] = str(supplies.cached("pyslurm-24.11-edited", build) / "installed")
     assert slurm.spawn("python", "-c", CONTRACT).wait(0).output.splitlines() == [*ANSWERS, "ended True"]
     run = slurm.run("-v", "--queue-timeout=1", "-p", "closed", "--", "true", expect=12)
     assert "PartitionDown" in run.result["cause"]

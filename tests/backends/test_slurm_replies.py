@@ -42,39 +42,32 @@ def test_a_submit_limit_is_retried_but_not_for_ever(slurm):
     run.wait(0)
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        (["-p", "absent"], "invalid partition specified: absent"),
-        (["-N", "9"], "Slurm would never start the job|node configuration is not available"),
-        (["--srun-arg", "--bogus"], "unrecognized option '--bogus'"),
-        (["--mpi", "bogus"], "bogus"),
-        (["--python", "/absent/python"], "--python"),
-        (["--python", "false"], "--python"),
-        (["--wrapper", "absent-runtime exec"], "cannot run 'absent-runtime'"),
-        (["--node-dir", "/proc/nowhere"], "node directory on n"),
-    ],
-)
-def test_what_can_never_work_is_exit_4_with_the_cause(slurm, options, words):
-    run = slurm.run(*options, "--", "true", expect=4)
-    assert re.search(words, run.output) and len(run.result["attempts"]) == 1
-
-
-def test_a_python_that_is_too_old_is_named(slurm):
+def test_what_can_never_work_is_exit_4_with_the_cause(slurm, tmp_path):
+    """All at once, because several only wait for a last file that never comes."""
     old = slurm.write(
         "old",
         """#!/bin/bash
 exec /usr/bin/python3 -c 'import runpy, sys; sys.version_info = (3, 6); runpy.run_path(sys.argv[1], run_name="__main__")' "$5"
 """,
     )
-    assert (
-        "is Python 3.6; name a 3.11 or newer with --python" in slurm.run("--python", old, "--", "true", expect=4).output
-    )
-
-
-def test_a_run_directory_that_slurm_cannot_use_is_a_quick_error(slurm, tmp_path):
-    assert "must be shared with the nodes" in slurm.run("--", "true", run_dir=tmp_path / "run", expect=4).output
-    assert "back\\slash" in slurm.run("--", "true", run_dir=slurm.dir / "back\\slash", expect=4).output
+    causes = {
+        "--partition=absent": "invalid partition specified: absent",
+        "--nodes=9": "Slurm would never start the job|node configuration is not available",
+        "--srun-arg=--bogus": "unrecognized option '--bogus'",
+        "--mpi=bogus": "bogus",
+        "--python=/absent/python": "--python",
+        "--python=false": "--python",
+        f"--python={old}": "is Python 3.6; name a 3.11 or newer with --python",
+        "--wrapper=absent-runtime exec": "cannot run 'absent-runtime'",
+        "--node-dir=/proc/nowhere": "node directory on n",
+        "--container-image=image": "needs pyxis 0.16.1",
+    }
+    runs = [(slurm.start(option, "--", "true", shape=()), words) for option, words in causes.items()]
+    runs.append((slurm.start("--", "true", run_dir=tmp_path / "run"), "must be shared with the nodes"))
+    runs.append((slurm.start("--", "true", run_dir=slurm.dir / "back\\slash"), r"back\\slash"))
+    for run, words in runs:
+        assert re.search(words, run.wait(4).output), run.output
+    assert {len(run.result["attempts"]) for run, _ in runs[:-1]} == {1}
 
 
 def test_another_jobs_shape_does_not_leak_in_but_the_profile_does(slurm):

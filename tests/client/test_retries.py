@@ -55,6 +55,7 @@ def installs_left(site):
     return [entry for node in site.nodes for entry in site.cluster.path_on(node, "/tmp").glob("slurm-launch-*/*/*")]
 
 
+@pytest.mark.parametrize("disposable", [{"SlurmdTimeout": 8}], indirect=True, ids=[""])
 @pytest.mark.parametrize("node", ["n2", "n1"], ids=["a rank's", "the supervisor's"])
 def test_after_a_node_is_powered_off_the_rest_runs_elsewhere_and_failures_stay(disposable, node):
     disposable.become_user()
@@ -72,8 +73,6 @@ def test_a_cut_link_is_not_blamed_on_the_test_that_times_out(disposable):
     disposable.cluster.set_link("n2", "down")
     assert run.wait(12).counts == {"passed": 1, "not_run": 2}
     assert "n2" in run.failure("infrastructure")
-    until(lambda: not [command for command in disposable.strays() if not command.startswith("slurmstepd")])
-    disposable.cluster.power_off("n2")  # Its slurmstepd goes on trying to reach the controller.
 
 
 def test_a_preempted_run_goes_on_and_two_clients_submit_it_once(slurm):
@@ -110,8 +109,6 @@ def test_the_controller_may_stop_and_start_mid_run(disposable):
     disposable.cluster.start_controller()
     assert run.wait(1).counts == {"passed": 4, "failed": 1}
     assert len(run.result["attempts"]) == 1
-    # A slurmstepd that found the controller away tries again only after a minute.
-    until(lambda: not disposable.strays(), 150, disposable.strays)
 
 
 def test_the_report_is_finished_before_the_time_limit(slurm):
@@ -128,7 +125,7 @@ def test_local_runs_have_a_time_limit_too(local):
     assert local.run("-t", "0:06", "--", "pytest", expect=13, shape=()).counts == {"error": 1}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("site", "number"), [("slurm", signal.SIGINT), ("local", signal.SIGTERM)], indirect=["site"])
 def test_a_signal_to_the_client_even_twice_cancels_the_job_and_writes_results(site, number):
     run = start_and_wait(site, "--install=true")
     run.process.send_signal(number)
@@ -173,13 +170,9 @@ def test_the_client_reports_from_the_journal_when_the_supervisor_is_killed(slurm
     until(lambda: installs_left(slurm) == before, 10)
 
 
-def test_status_never_gives_a_process_id_as_the_job(local):
+def test_local_ranks_exit_when_they_lose_their_supervisor_whose_process_id_is_never_given_as_the_job(local):
     run = start_and_wait(local)
     assert json.loads(local.tool("status", "--json", run.dir).output)["job_id"] == "local"
-
-
-def test_local_ranks_exit_when_they_lose_their_supervisor(local):
-    run = start_and_wait(local)
     os.kill(int(json.loads((run.dir / "attempts/1/job.json").read_text())["id"]), signal.SIGKILL)
     assert run.wait(12).counts == {"passed": 1, "not_run": 2}
 
@@ -200,7 +193,7 @@ def test_detach_then_cancel(site):
 def test_a_duplicate_job_that_lands_late_runs_nothing(slurm):
     run = slurm.run("--", "sh", "-c", "echo once >> ran", shape=())
     result = run.result
-    slurm.spawn("sbatch", "--wait", run.dir / "attempts/1/job.sbatch").wait(2)
+    assert slurm.sbatch(run.dir / "attempts/1/job.sbatch") == [2]
     assert "belongs to another job" in run.logs("job-1.log")
     assert ran(slurm) == ["once"] and run.result == result
 

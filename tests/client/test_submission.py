@@ -1,6 +1,7 @@
 """The client at a production site: resources, limits, Prologs, and Slurm's odd replies."""
 
 import json
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -128,11 +129,11 @@ def test_nodes_take_turns_to_build_in_the_shared_tree(caching):
 
 def test_an_empty_shard_fails_the_template_only_if_all_are_empty(slurm):
     slurm.plain_tests("def test_only(): pass")
-    submit = ("sbatch", "--wait", "--ntasks-per-node=1", slurm.write("t", (TEMPLATES / "shards.sbatch").read_text()))
-    slurm.spawn(*submit).wait(0)
+    submit = ("--ntasks-per-node=1", slurm.write("t", (TEMPLATES / "shards.sbatch").read_text()))
+    assert slurm.sbatch(*submit) == [0, 0]
     results = [json.loads(path.read_text()) for path in sorted(slurm.dir.glob("results/*/result.json"))]
     assert [result["exit_code"] for result in results] == [0, 5]
-    slurm.spawn(*submit, "-k", "nothing").wait(5)
+    assert max(slurm.sbatch(*submit, "-k", "nothing")) == 5
 
 
 def test_a_wrapper_keeps_the_sites_singularity_bind(local):
@@ -150,7 +151,6 @@ def test_the_far_side_keeps_the_lease_only_while_the_near_side_is_there(agent, s
     seen = set()
     until(lambda: seen.add(lease.read_text()) or len(seen) > 3)
     run.process.kill()
-    same = []
-    until(lambda: same.append(lease.read_text()) or same[-70:].count(same[-1]) == 70, 30)  # Over 2 s.
+    until(lambda: time.time() - lease.stat().st_mtime > 2, 30)
     for job in agent.cluster.jobs():
         agent.cluster.check("head", "scancel", job.split()[0])

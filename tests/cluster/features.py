@@ -188,9 +188,10 @@ class FewPorts(Feature):
     SRUN_PORTS = "60001-60016"
 
     def configure(self):
-        self.cluster.settings.update(SrunPortRange=self.SRUN_PORTS, MpiParams="ports=12000-12003")
+        self.cluster.settings.update(SrunPortRange=self.SRUN_PORTS, MpiParams="ports=12000-12001")
         if self.cluster.release >= (24, 5):
             self.cluster.settings.update(SlurmctldParameters="enable_stepmgr", PrologFlags="Contain")
+            self.cluster.settings["MpiParams"] = "ports=12000-12099"  # A job then has two for each task.
 
     def prepare_node(self, node):
         """A node may not call a port outside the range. Answers come from Slurm's ports or the range, and pass."""

@@ -74,14 +74,15 @@ def slurm_release():
 class Cluster:
     """With `cache`, each node remembers look-ups in `shared` for that many seconds, as NFS does.
 
-    `features` are names from features.py.
+    `features` are names from features.py, and `settings` replace those of slurm.conf.
     """
 
-    def __init__(self, nodes=3, cache=0, features=()):
+    def __init__(self, nodes=3, cache=0, features=(), settings=None):
         self.nodes = [f"n{number}" for number in range(1, nodes + 1)]
         self.hostnames = {host: host for host in ("head", *self.nodes)}
         self.release = slurm_release()
         self._cache = cache
+        self._own_settings = settings or {}
         self._feature_names = features
         self._holders = {}
         self._pids = {}
@@ -123,7 +124,7 @@ class Cluster:
         self.shared.chmod(0o1777)
         lines = CONFIG.format(root=root, nodes=len(self.nodes)).strip().splitlines()
         self.settings = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
-        self._write_config()
+        self.settings.update(self._own_settings)
         (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self.release >= (24,) else "")
         for feature in self._features:
             feature.configure()

@@ -50,7 +50,7 @@ def test_the_install_outlasts_a_step(): assert os.path.exists(os.environ["SLURM_
 
 def submit(site, template, *arguments):
     shutil.copy(TEMPLATES / template, site.dir)
-    site.spawn("sbatch", "--wait", template, *arguments).wait(0)
+    assert set(site.sbatch(template, *arguments)) == {0}
     return sorted(site.dir.glob("results/*"))
 
 

@@ -157,6 +157,24 @@ class _PytestIsolate:
         return {"timeout": timeout, "xfail_on_timeout": xfail and str(xfail.kwargs.get("reason") or "timed out")}
 
 
+class _EndedWorkers:
+    """PyTorch and DeepSpeed keep workers between tests, and do not expect a test after they have ended them.
+
+    But a world may come back to a class, or get another test after the one that seemed its last.
+    """
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        cls = class_of(item)
+        if not (cls and spawns_its_methods(cls)):
+            return
+        if vars(cls).get("_processes_spawned") and item.parent not in item.session._setupstate.stack:
+            cls._processes_spawned = False
+        pools = getattr(cls, "_pool_cache", {})
+        for size in [size for size, pool in pools.items() if getattr(pool, "_state", "RUN") != "RUN"]:
+            del pools[size]
+
+
 class ShapeReader:
     """Reads each test's shape. Every rank makes one, after collection."""
 
@@ -167,6 +185,8 @@ class ShapeReader:
         self._mpi_pytest = getattr(config.pluginmanager.get_plugin("mpi-pytest"), "_plugin_in_use", False)
         self._isolate_mpi = hasattr(config.option, "no_mpi_isolation")
         self._device_readers = list(_DEVICE_READERS)
+        if "torch" in sys.modules:
+            config.pluginmanager.register(_EndedWorkers())
         self._isolate = None
         if hasattr(module := config.pluginmanager.get_plugin("pytest_isolate"), "allocate_resources"):
             self._isolate = _PytestIsolate(config, module)

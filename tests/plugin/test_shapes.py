@@ -128,6 +128,25 @@ def test_pytorchs_classes_say_how_many_devices_a_test_uses(needs, tmp_path):
     assert read(tmp_path, source, bin=torch_bin()) == expected
 
 
+@pytest.mark.torch
+def test_a_class_whose_workers_have_ended_gets_new_ones(needs, tmp_path):
+    source = """
+        import multiprocessing.pool
+        from torch.testing._internal.common_distributed import MultiProcContinuousTest
+        class TestContinuous(MultiProcContinuousTest):
+            world_size = 1
+            backend_str = classmethod(lambda cls: "gloo")
+            def test_1(self): pass
+            def test_3(self): pass
+        class TestPool:
+            is_dist_test, _pool_cache = True, {}
+            def test_2(self): self._pool_cache.setdefault(1, multiprocessing.pool.ThreadPool(1)).close()
+            def test_4(self): assert not self._pool_cache
+    """
+    conftest = CONFTEST + "\n    def pytest_collection_modifyitems(items): items.sort(key=lambda item: item.name)"
+    assert "4 passed" in output_of(start(tmp_path, {"conftest.py": conftest, "test_it.py": source}, bin=torch_bin()))
+
+
 @pytest.mark.parametrize(
     ("package", "words", "source", "steps"),
     [

@@ -1,7 +1,8 @@
-"""Linux process trees. Only descendants of this process are ever signalled."""
+"""Linux process trees. Only what this run has started is ever signalled."""
 
 import os
 import signal
+from collections.abc import Collection
 from contextlib import suppress
 
 from slurm_launch.core.clock import wait_until
@@ -9,7 +10,14 @@ from slurm_launch.core.clock import wait_until
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
-_STAT_PARENT, _STAT_START_TIME = 1, 19  # Among the fields that `_stat` returns.
+_SHORTEST_SECRET = 6
+_STAT_STATE, _STAT_PARENT, _STAT_GROUP, _STAT_THREADS, _STAT_START_TIME = (
+    0,
+    1,
+    2,
+    17,
+    19,
+)  # Among the fields that `_stat` returns.
 # Makes a rank dump its stack. Libraries such as PETSc claim the classic signals, but not the real-time ones.
 STACK_SIGNAL = signal.SIGRTMAX - 7
 
@@ -61,13 +69,22 @@ def catches(pid: int, number: int) -> bool:
     return bool(caught and int(caught[0], 16) >> (number - 1) & 1)
 
 
+def _environment(pid: int | str) -> dict[str, str]:
+    """As the process had it when it started."""
+    return dict(entry.partition("=")[::2] for entry in os.fsdecode(_read(pid, "environ")).split("\0"))
+
+
 def command_line(pid: int) -> str:
-    return _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()[:200]
+    """With $NAME for the value of each of its variables, but for short ones and paths, which are no secrets."""
+    text = os.fsdecode(_read(pid, "cmdline")).replace("\0", " ").strip()
+    for name, value in sorted((os.environ | _environment(pid)).items(), key=lambda pair: -len(pair[1])):
+        if len(value) >= _SHORTEST_SECRET and not (value.startswith("/") and os.path.exists(value)):
+            text = text.replace(value, f"${name}")
+    return text[:200]
 
 
 def variable(pid: int, name: str) -> str:
-    """As the process had it when it started."""
-    return os.fsdecode(b"\0" + _read(pid, "environ")).partition(f"\0{name}=")[2].partition("\0")[0]
+    return _environment(pid).get(name, "")
 
 
 def ancestors(pid: int) -> list[int]:
@@ -81,7 +98,8 @@ def ancestors(pid: int) -> list[int]:
 def _stat(pid: int | str) -> list[bytes]:
     """The fields after the name, for a process that still runs."""
     fields = _read(pid, "stat").rpartition(b")")[2].split()
-    return [] if fields[:1] == [b"Z"] else fields
+    # The first thread is a zombie while the others still hold the process's files and memory.
+    return [] if fields and fields[_STAT_STATE] == b"Z" and fields[_STAT_THREADS] == b"1" else fields
 
 
 def birth(pid: int) -> str:
@@ -110,9 +128,26 @@ def signal_descendants(number: int) -> bool:
     return bool(found)
 
 
-def kill_descendants() -> None:
+def kill_descendants() -> bool:
+    """Returns whether they are all gone."""
     # Again and again, because one may fork between the listing and the signal.
-    wait_until(lambda: not signal_descendants(signal.SIGKILL), 5, interval=0.005)
+    return wait_until(lambda: not signal_descendants(signal.SIGKILL), 5, interval=0.005)
+
+
+def kill_orphans(groups: Collection[int], mark: tuple[str, str], known: dict[int, str]) -> bool:
+    """Kill the processes that are in these groups, or have this variable. Returns whether there were any.
+
+    `known` gathers them, since a process that is dying shows no variables.
+    """
+    alive = False
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdecimal()):
+        fields = _stat(pid)
+        born = fields[_STAT_START_TIME].decode() if fields else ""
+        if born and (known.get(pid) == born or int(fields[_STAT_GROUP]) in groups or variable(pid, mark[0]) == mark[1]):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+                known[pid], alive = born, True
+    return alive
 
 
 def redirect(log: int) -> None:

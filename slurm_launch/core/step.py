@@ -7,6 +7,12 @@ from slurm_launch.core.codec import Record, decode
 from slurm_launch.core.files import read_listed
 from slurm_launch.core.options import Raw
 
+STEP_MARK = "SLURM_LAUNCH_STEP"  # By this variable a node agent finds the processes whose parent was killed.
+
+
+def step_mark(job_key: str, step: str) -> str:
+    return f"{job_key}-{step}"
+
 
 class Address(Record):
     """Where the supervisor listens."""
@@ -35,7 +41,8 @@ class PytestSpec(Record):
     shared_tmp: str
     seed: int
     first: bool  # The run's first step, which alone obeys --cache-clear.
-    prestarted: bool  # Wait for `Proceed` before any conftest is imported.
+    prestarted: bool  # Wait for `Proceed` before any conftest is imported,
+    preload: tuple[str, ...]  # and import these meanwhile.
     side_by_side: bool  # Other worlds may run tests at the same time.
     tmp_in_scratch: bool  # Outside a container, only the node directory can be read.
 
@@ -65,6 +72,11 @@ class StepSpec(Record):
     artifacts: tuple[str, ...]
     artifacts_dir: str
     orphan_marker: str  # Tells the client at once that the supervisor is gone.
+
+    @property
+    def mark(self) -> str:
+        """The value of `STEP_MARK` in every process of this step's commands."""
+        return step_mark(self.job_key, self.name)
 
     def log_of(self, rank: int) -> str:
         before, _, after = self.rank_log.rpartition("{}")

@@ -16,7 +16,8 @@ from slurm_launch.core.environment import outside_step
 from slurm_launch.core.files import full_disk, nameless_file, tail_of
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import Fault, LaunchError, as_launch_error
-from slurm_launch.core.step import StepSpec
+from slurm_launch.core.processes import kill_orphans
+from slurm_launch.core.step import STEP_MARK, StepSpec, step_mark
 from slurm_launch.node.crash_output import CrashOutput
 from slurm_launch.node.directory import NodeDir, remove_if_unused, remove_tree, user_root
 from slurm_launch.node.identity import identify
@@ -42,7 +43,8 @@ class NodeAgent:
         self._in_use_descriptor: int | None = None
         self._inbox = LocalListener(agent_socket_name(step, self._node))
         self._crash_outputs: dict[str, dict[int, CrashOutput]] = {}  # By step and rank.
-        self._beats_in_look: int | None = None  # Set during a look at the shared filesystem.
+        self._process_groups: dict[str, set[int]] = {}  # By step: those of its ranks.
+        self._beats_in_listing: int | None = None  # Set during a listing of the shared filesystem.
         root, gpus = self._node_dir.root, visible_gpus(os.environ)
         hello = protocol.Hello(step.token, step.name, self._node, identity.rank, identity.size, root, gpus)
         self._uplink = Uplink(step, hello)
@@ -96,23 +98,33 @@ class NodeAgent:
                         if rank in lost_ranks:
                             self._uplink.send(protocol.CrashSnapshot(step, rank, output.snapshot()))
                     self._uplink.send(protocol.RollCallAnswer(number, self._disk_trouble()))
-                case protocol.ForgetStep(step):
+                case protocol.ClearStep(step, orphans):
                     for output in self._crash_outputs.pop(step, {}).values():
                         output.close()
+                    groups = self._process_groups.pop(step, set())
+                    if orphans:
+                        _thread.start_new_thread(self._kill_orphans, (step, groups))
+
+    def _kill_orphans(self, step: str, groups: set[int]) -> None:
+        """In a thread, because a process may be slow to die, and roll calls must still be answered."""
+        mark, known = (STEP_MARK, step_mark(self._step.job_key, step)), dict[int, str]()
+        while kill_orphans(groups, mark, known):
+            time.sleep(0.01)
+        self._tell(protocol.StepCleared(step))
 
     def _watch_shared_filesystem(self) -> None:
         """A test that waits for a stalled filesystem has not hung, so the supervisor must know of a stall."""
         while True:
             time.sleep(_LISTING_INTERVAL)
-            self._beats_in_look = 0
+            self._beats_in_listing = 0
             with suppress(OSError):
                 os.listdir(os.path.dirname(self._step.orphan_marker))
-            self._beats_in_look = None
+            self._beats_in_listing = None
 
     def _beat(self) -> protocol.Beat:
-        if (beats := self._beats_in_look) is None:
+        if (beats := self._beats_in_listing) is None:
             return protocol.Beat()
-        self._beats_in_look = beats + 1
+        self._beats_in_listing = beats + 1
         return protocol.Beat(stalled=beats >= _STALLED_BEATS)
 
     def _disk_trouble(self) -> str:
@@ -129,6 +141,7 @@ class NodeAgent:
                 if isinstance(files := protocol.parse(line), protocol.CrashFiles):
                     of_step = self._crash_outputs.setdefault(files.step, {})
                     of_step.setdefault(files.rank, CrashOutput(files.log)).keep(descriptors)
+                    self._process_groups.setdefault(files.step, set()).add(os.getpgid(accepted[1]))
 
     def _save_artifacts(self) -> list[str]:
         if not self._step.artifacts:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from typing import Any
 
 import pytest
 
@@ -19,42 +20,87 @@ from .takeover import Takeover
 from .tracebacks import plain_traceback
 
 _SPEC = "SLURM_LAUNCH_PLUGIN"
+_OWNER = "SLURM_LAUNCH_PLUGIN_OWNER"  # The pytest that has the session: its process id and its arguments.
+_LOOP = pytest.StashKey[RunLoop]()
+_open_sessions: list[pytest.Config] = []
 
 
-def _leave_environment(config: pytest.Config, spec: RankSpec) -> None:
-    """So that a pytest which a test starts is an ordinary one. The next session here gets it back."""
-    before = {name: os.environ.pop(name, "") for name in (_SPEC, "PYTEST_PLUGINS", "PYTHONPATH")}
-    for name, separator, ours in (("PYTEST_PLUGINS", ",", __name__), ("PYTHONPATH", os.pathsep, spec.plugin)):
-        if rest := separator.join(part for part in before[name].split(separator) if part != ours):
-            os.environ[name] = rest
-    config.add_cleanup(lambda: os.environ.update(before))
+class _Environment:
+    """Our variables. They stay while conftests load, since one may start Python again, and go before any test does."""
+
+    def __init__(self, config: pytest.Config, spec: RankSpec) -> None:
+        self._spec = spec
+        before = {name: os.environ[name] for name in (_SPEC, "PYTEST_PLUGINS", "PYTHONPATH") if name in os.environ}
+        os.environ[_OWNER] = json.dumps([os.getpid(), config.invocation_params.args], default=str)
+        _open_sessions.append(config)
+        for restore in (_open_sessions.pop, lambda: os.environ.update(before), self.pytest_sessionstart):
+            config.add_cleanup(restore)  # type: ignore[arg-type]  # For the next session in this process.
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        for name in (_SPEC, _OWNER):
+            os.environ.pop(name, None)
+        for name, separator, ours in (("PYTEST_PLUGINS", ",", __name__), ("PYTHONPATH", os.pathsep, self._spec.plugin)):
+            if rest := separator.join(part for part in os.environ.pop(name, "").split(separator) if part != ours):
+                os.environ[name] = rest
 
 
-def _open_session(config: pytest.Config) -> Channel:
+def _is_ours(config: pytest.Config) -> bool:
+    """False for a pytest that a test or a conftest starts for a purpose of its own."""
+    if _SPEC not in os.environ or _open_sessions:
+        return False
+    if _OWNER not in os.environ:
+        return True
+    process, arguments = json.loads(os.environ[_OWNER])
+    return bool(process == os.getpid() or arguments == list(map(str, config.invocation_params.args)))
+
+
+def _open_session(config: pytest.Config) -> Channel | None:
+    """None if the command is judged by its exit code after all."""
     spec = RankSpec(json.loads(os.environ[_SPEC]), int(os.environ["SLURM_LAUNCH_RANK"]))
+    restarted = _OWNER in os.environ
+    environment = _Environment(config, spec)
+    if spec.undecided and getattr(config.known_args_namespace, "numprocesses", None):  # pytest-xdist
+        environment.pytest_sessionstart()
+        return None
     channel = Channel(spec.inbox)
     config.add_cleanup(channel.close)
-    _leave_environment(config, spec)
+    junit_path = getattr(config.known_args_namespace, "xmlpath", None) or ""
+    junit_path = junit_path and os.path.abspath(os.path.expanduser(os.path.expandvars(junit_path)))
+    channel.send("SessionStarted", junit_path=junit_path, restarted=restarted)
+    if spec.undecided and not restarted and not channel.receive("Proceed")["judged"]:
+        channel.close()
+        environment.pytest_sessionstart()
+        return None
+    spec.prestarted = spec.prestarted and not (restarted or spec.undecided)
     stack_file = StackFile(channel)
     current = CurrentTry()
     takeover = Takeover(config, channel, spec, current)
     collection = CollectedItems(channel)
     loop = RunLoop(channel, spec, current, takeover, collection, stack_file)
-    for part in (stack_file, collection, loop):
+    for part in (environment, stack_file, collection, loop):
         config.pluginmanager.register(part, f"slurm-launch-{type(part).__name__}")
-    channel.send("SessionStarted", junit_path=takeover.junit_path)
-    if spec.prestarted:
-        channel.receive("Proceed")
+    config.stash[_LOOP] = loop
     return channel
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> HookWrapper:
     """Connect before any conftest is imported, since one may call MPI_Init."""
-    if _SPEC not in os.environ:
-        yield
-        return
-    channel = _open_session(early_config)
-    outcome = yield
-    if outcome.excinfo and not isinstance(outcome.excinfo[1], pytest.UsageError):
+    channel = _open_session(early_config) if _is_ours(early_config) else None
+    outcome: Any = yield
+    if channel and outcome.excinfo and not isinstance(outcome.excinfo[1], (pytest.UsageError, SystemExit)):
         channel.send("Interrupted", text=plain_traceback(outcome.excinfo[1].__cause__ or outcome.excinfo[1]))
+
+
+class _BeforeConftests:
+    """A hook that is added during a call is not in that call, so this one is there from the start."""
+
+    @pytest.hookimpl
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        if loop := early_config.stash.get(_LOOP, None):
+            loop.before_conftests()
+
+
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.register(_BeforeConftests(), "slurm-launch-BeforeConftests")

@@ -19,7 +19,10 @@ _SPIN = 0.001  # Seconds.
 # Hooks run while a test's mocks are in force. Held here, these are out of the reach of monkeypatch, and
 # of pyfakefs and freezegun, which replace what they find among a module's globals.
 real = SimpleNamespace(
-    **{name: getattr(os, name) for name in ("read", "write", "open", "close", "pread", "fstat", "mkdir", "_exit")},
+    **{
+        name: getattr(os, name)
+        for name in ("read", "write", "open", "close", "pread", "fstat", "mkdir", "listdir", "_exit")
+    },
     clock=time.clock_gettime,
     sleep=time.sleep,
     sched_yield=os.sched_yield,
@@ -80,8 +83,10 @@ class RankSpec:
     seed: int
     first: bool
     prestarted: bool
+    preload: list[str]
     side_by_side: bool
     tmp_in_scratch: bool
+    undecided: bool  # The command is judged by its exit code, unless all ranks start a pytest.
     inbox: str
     parent: int
     step: str

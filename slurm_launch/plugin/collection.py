@@ -14,6 +14,7 @@ import pytest
 
 from .channel import Channel, HookWrapper, clip
 from .tracebacks import MAX_TRACEBACK
+from .units import needs_of
 
 _MAX_ID = 2000
 _MAX_TESTS = 500_000
@@ -99,6 +100,7 @@ class CollectedItems:
             self.items.append(item)
             return True
 
+        errors, session.testsfailed = session.testsfailed, 0  # The supervisor decides what errors in collection mean.
         guard = _DryRunGuard(self._refuse_loop)
         session.config.pluginmanager.register(guard, "slurm-launch-DryRunGuard")
         protocol, hooks.pytest_runtest_protocol = hooks.pytest_runtest_protocol, note
@@ -110,15 +112,13 @@ class CollectedItems:
                         self._dry_run_plugin = type(loop.plugin).__module__
                     if loop.function(*[session] * len(loop.argnames)) is not None:
                         break
-        except session.Interrupted:
-            if not session.testsfailed:  # After an error in collection, the supervisor ends the run.
-                raise
         finally:
+            session.testsfailed = errors
             hooks.pytest_runtest_protocol = protocol
             session.config.pluginmanager.unregister(guard)
         if session.config.option.collectonly:
             self.items = list(session.items)
-        elif session.items and not self.items and not session.testsfailed:
+        elif session.items and not self.items:
             self._refuse_loop()
 
     def _refuse_loop(self) -> None:
@@ -135,7 +135,10 @@ class CollectedItems:
 
     def send_items(self, readers: list[Reader], keywords: bool) -> None:
         chunk, size = [], 0
-        for described in (*(self._describe(item, readers, keywords) for item in self.items), *self._skipped_modules):
+        tests = [self._describe(item, readers, keywords) for item in self.items]
+        for position, needs in needs_of(self.items).items():
+            tests[position]["needs"] = needs
+        for described in (*tests, *self._skipped_modules):
             chunk.append(described)
             size += len(ascii(described))
             if size > _CHUNK:

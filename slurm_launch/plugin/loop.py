@@ -10,11 +10,15 @@ from .channel import Channel, CurrentTry, HookWrapper, Order, RankSpec, clip, mp
 from .collection import CollectedItems
 from .debugger import RemotePdb, Terminal
 from .leaks import LeakWatch
+from .leftovers import collective_counts
+from .preload import ImportWatch, preload
+from .probe import MessageProbe
 from .reporter import Reporter
 from .shapes import ShapeReader
 from .stacks import StackFile
 from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, plain_traceback
+from .units import assume_passed
 
 
 class RunLoop:
@@ -35,6 +39,7 @@ class RunLoop:
         self._collection = collection
         self._stack_file = stack_file
         self._current = current
+        self._imports: ImportWatch | None = None
         self._finished = False
 
     @pytest.hookimpl(trylast=True)
@@ -43,41 +48,56 @@ class RunLoop:
         if not session.config.pluginmanager.has_plugin("slurm-launch"):
             session.config.pluginmanager.register(_FirstLoop(self), "slurm-launch")
 
+    def before_conftests(self) -> None:
+        """Plugins are loaded, and none of the user's code is."""
+        if self._spec.prestarted:
+            preload(self._spec.preload)
+            self._channel.receive("Proceed")
+        elif self._spec.first and self._spec.rank == 0:
+            self._imports = ImportWatch()
+
     def run(self, session: pytest.Session, hook_owner: object) -> None:
-        config = session.config
+        config, channel = session.config, self._channel
+        preloadable, import_seconds = self._imports.finish() if self._imports else ([], 0.0)
         self._takeover.after_collection(config)
         self._collection.learn_order(session, hook_owner)
         shapes = ShapeReader(config, self._collection.collected)
-        reporter = Reporter(self._channel, self._stack_file, self._takeover)
-        leaks = LeakWatch(self._channel, self._spec.parent)
+        reporter = Reporter(channel, self._stack_file, self._takeover)
+        leaks = LeakWatch(channel, self._spec.parent)
         config.pluginmanager.register(reporter, "slurm-launch-Reporter")
         config.pluginmanager.register(leaks, "slurm-launch-LeakWatch")
-        RemotePdb.terminal = Terminal(self._channel, lambda: reporter.last_failure)
-        of_first_rank = (
-            {"settings": self._takeover.settings, "conventions": shapes.conventions} if self._spec.rank == 0 else {}
-        )
-        self._channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), **of_first_rank)
-        while (order := self._channel.receive("FinishSession", "ListItems", "RunTest"))["type"] != "FinishSession":
+        RemotePdb.terminal = Terminal(channel, lambda: reporter.last_failure)
+        of_first_rank: dict[str, Any] = {}
+        if self._spec.rank == 0:
+            of_first_rank = {"settings": self._takeover.settings, "conventions": shapes.conventions}
+            of_first_rank.update(preload=preloadable, preload_seconds=import_seconds)
+        channel.send("Collected", digest=self._collection.digest(), mpi_size=mpi_size(), **of_first_rank)
+        probe, after_a_test = MessageProbe(channel), False
+        while True:
+            order = channel.receive("FinishSession", "ListItems", "CountCollectives", "RunTest")
+            is_unclean = order.get("probe") and probe.finds_one(after_a_test)
+            if order["type"] == "FinishSession":
+                break
             if order["type"] == "ListItems":
                 self._collection.send_items([shapes.describe, self._takeover.describe], order["keywords"])
-                continue
-            self._run_test(session, order, reporter, leaks)
-            if session.shouldfail:
-                raise session.Failed(session.shouldfail)
-            if session.shouldstop:
-                raise session.Interrupted(session.shouldstop)
+            elif order["type"] == "CountCollectives":
+                counted = collective_counts()
+                counts, last = ({name: pair[part] for name, pair in counted.items()} for part in (0, 1))
+                channel.send("TorchCollectives", counts=counts, last=last)
+            elif not is_unclean:
+                self._run_test(session, order, reporter, leaks)
+                after_a_test = True
         self._leave_scopes(session, None)
-        leaks.report()
+        processes_left = leaks.report()
         self._takeover.after_last_test(session)
         if order["failed"]:
             session.testsfailed += 1
         self._finished = True
-        self._channel.send("FixturesTornDown")
+        channel.send("FixturesTornDown", processes_left=processes_left)
 
     def _run_test(self, session: pytest.Session, order: Order, reporter: Reporter, leaks: LeakWatch) -> None:
-        items = self._collection.items
-        current = self._current
-        current.position, current.shared_tmp = order["position"], ""
+        items, current = self._collection.items, self._current
+        current.position, current.repeat, current.shared_tmp = order["position"], order["repeat"], ""
         item = items[current.position]
         following = None if order["following"] is None else items[order["following"]]
         self._leave_scopes(session, item)
@@ -85,18 +105,23 @@ class RunLoop:
         current.test = leaks.test = self._collection.id_of(item)
         if order["execution_count"] > 1 or hasattr(session.config.option, "reruns"):
             setattr(item, "execution_count", order["execution_count"])  # noqa: B010 - pytest-rerunfailures documents it
+        for position in order["met"]:
+            assume_passed(items[position])
         self._takeover.before_test(item)
         reporter.begin(item, current.position, following is None or following.parent is not item.parent)
         failures = session.testsfailed
         session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if not self._channel.is_open:
             real._exit(0)  # This is a child that the test forked, and that did not exit.
-        if order["waived"]:
+        if order["waived"] or current.repeat:
             session.testsfailed = failures  # So that the exit status, which a script obeys, agrees.
-        leaks.note(current.test)
         self._takeover.after_test(item)
-        reporter.end(current.shared_tmp)
+        reporter.end(current.shared_tmp, leaks.end_test())
         current.test = ""
+        if session.shouldfail:
+            raise session.Failed(session.shouldfail)
+        if session.shouldstop:
+            raise session.Interrupted(session.shouldstop)
 
     def _leave_scopes(self, session: pytest.Session, item: pytest.Item | None) -> None:
         """The last test kept the fixtures of the one that was expected. Tear down those that `item` does not share."""

@@ -10,6 +10,7 @@ import pytest
 
 from .channel import Channel, HookWrapper, clip, mpi_size, real
 from .collection import skip_reason
+from .leftovers import cuda_error, kept_gpu_bytes, operation_counts, release_memory
 from .stacks import StackFile
 from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, headline, is_independent, line_in, plain_traceback, stack_digest
@@ -36,7 +37,9 @@ def _is_failure(error: BaseException) -> bool:
 
 
 def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:300]
+    """With the next, if the first has only the exception's name, as numpy's assertions do."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:300]
 
 
 class Reporter:
@@ -50,6 +53,7 @@ class Reporter:
         self._stack_file = stack_file
         self._takeover = takeover
         self._limited = False
+        self._kept_gpu_bytes = 0
         self.last_failure = ""
 
     def begin(self, item: pytest.Item, position: int, last_of_its_scope: bool) -> None:
@@ -62,8 +66,24 @@ class Reporter:
         if hasattr(item, "_addexcinfo"):
             self._watch_unittest(item)
 
-    def end(self, shared_tmp: str) -> None:
+    def end(self, shared_tmp: str, left_processes: bool) -> None:
+        """The test is torn down. Check what it has left behind, and say that it has ended."""
         done: dict[str, Any] = {}  # The fields that most tests leave at their defaults.
+        if counts := operation_counts():
+            self._channel.send("TorchOperations", position=self._position, counts=counts)
+        if error := cuda_error():
+            done["broke_cuda"] = True
+            if self._status not in ("failed", "error", "xfailed"):
+                self._status, text = "failed", f"a kernel that this test launched has failed: {error}"
+                self._send_report(None, "failed", phase="CUDA, after the test", message=_first_line(text), text=text)
+        self._error, self._announced, self._classified = None, [], None
+        if self._status in ("failed", "error", "xfailed"):
+            release_memory()
+        kept, self._kept_gpu_bytes = self._kept_gpu_bytes, kept_gpu_bytes()
+        if self._kept_gpu_bytes > kept:
+            done["kept_gpu_bytes"] = self._kept_gpu_bytes
+        if left_processes:
+            done["left_processes"] = True
         if not self._status or self._reason:
             done["reason"] = self._reason or "pytest did not call it"
         if properties := self._item.user_properties:
@@ -78,7 +98,6 @@ class Reporter:
             mpi_size=mpi_size(),
             **done,
         )
-        self._error, self._announced, self._classified = None, [], None
 
     def _watch_unittest(self, item: Any) -> None:
         """unittest keeps an exception to itself until after tearDown, which may wait for the other ranks."""
@@ -172,6 +191,7 @@ class Reporter:
             message=_first_line(message) or status,
             text=text,
             output=output,
+            subtest=subtest,
             raised=report.failed or (status == "xfailed" and (error is None or _is_failure(error))),
         )
 

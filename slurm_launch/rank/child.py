@@ -13,7 +13,7 @@ from slurm_launch.core.codec import Record
 from slurm_launch.core.environment import scrubbed
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
-from slurm_launch.core.step import PytestSpec, StepSpec
+from slurm_launch.core.step import STEP_MARK, PytestSpec, StepSpec
 from slurm_launch.node.directory import NodeDir, user_root
 from slurm_launch.node.identity import Identity
 from slurm_launch.node.install.lookup import InstallSite
@@ -26,7 +26,8 @@ class ChildSetup(Record):
 
     inbox: str
     log: int
-    hooks: str  # For PYTHONPATH: the plugin, or the stack hook.
+    plugin: str  # For PYTHONPATH, as is the next.
+    stack_hook: str
     stack_file: str  # Where the stack hook writes.
 
 
@@ -59,8 +60,7 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
     options = EntryOptions(step.raw_options)
     node_dir = NodeDir(user_root(options.node_dir, os.environ), identity.node)
     install_log = os.path.join(os.path.dirname(step.rank_log), f"install-{identity.node}.log")
-    step_key = f"{step.job_key}-{step.name}"
-    site = InstallSite(identity.node, node_dir, step.job_key, step_key, install_log, step.image)
+    site = InstallSite(identity.node, node_dir, step.job_key, step.mark, install_log, step.image)
     is_worker = bool(step.workers) and identity.rank > 0
     command = step.workers if is_worker else step.command
     installed = partial(parent.sendall, protocol.Installed().line())
@@ -76,18 +76,24 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
         name = f"{step.name}-rank{identity.rank}"
         scratch = os.path.join(node_dir.job_entry(step.job_key), name)
         _inject_plugin(env, step.pytest, step.name, scratch, child_setup)
-    elif child_setup.stack_file:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (child_setup.hooks, env.get("PYTHONPATH"))))
+    if child_setup.stack_file:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (child_setup.stack_hook, env.get("PYTHONPATH"))))
         env["SLURM_LAUNCH_STACK_FILE"] = child_setup.stack_file
+    env[STEP_MARK] = step.mark
     parent.sendall(protocol.Released().line())
     exec_command(command, env)
 
 
 def _inject_plugin(env: dict[str, str], spec: PytestSpec, step: str, scratch: str, child_setup: ChildSetup) -> None:
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), child_setup.hooks)))
-    env["PYTEST_PLUGINS"] = ",".join(filter(None, (env.get("PYTEST_PLUGINS"), "_slurm_launch_plugin")))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), child_setup.plugin)))
     coverage = os.path.join(spec.coverage, os.path.basename(scratch))
     place = {"inbox": child_setup.inbox, "parent": os.getppid(), "step": step, "scratch": scratch}
     place |= {"coverage": coverage, "coverage_file": env.get("COVERAGE_FILE", "")}
-    env["COVERAGE_FILE"] = os.path.join(coverage, ".coverage")
-    env["SLURM_LAUNCH_PLUGIN"] = json.dumps(vars(spec) | place | {"plugin": child_setup.hooks})
+    # A command that may be no pytest must work as it would without us, even if it overwrites PYTHONPATH.
+    # Its pytest finds the plugin by the entry point that is staged with it.
+    if not child_setup.stack_hook:
+        env["PYTEST_PLUGINS"] = ",".join(filter(None, (env.get("PYTEST_PLUGINS"), "_slurm_launch_plugin")))
+        env["COVERAGE_FILE"] = os.path.join(coverage, ".coverage")
+    env["SLURM_LAUNCH_PLUGIN"] = json.dumps(
+        vars(spec) | place | {"plugin": child_setup.plugin, "undecided": bool(child_setup.stack_hook)}
+    )

@@ -25,7 +25,7 @@ _HEARTBEAT_INTERVAL = 15.0
 _SEVERAL_AT_ONCE = (
     "the command runs several pytest processes at once on one rank, as torchrun, mpiexec or `&` would. "
     "Give pytest itself as the command, and ask for one rank for each process with --ntasks-per-node; "
-    "--torch-env sets what torchrun would"
+    "--torch-env sets what torchrun would. With --judge exit-code, the command is run as it is"
 )
 
 
@@ -47,6 +47,7 @@ class Parent:
         self._inbox = LocalListener(self._inbox_name)
         self._caller: socket.socket | None = None
         self._caller_pid = 0
+        self._superseded: list[socket.socket] = []
         self._unfinished = b""
         self._child = 0
         self._childless = False
@@ -74,8 +75,9 @@ class Parent:
             with suppress(OSError):
                 os.write(self._log, b"\nslurm-launch: the supervisor is gone, so this rank ends\n")
         finally:
-            if not self._childless:
-                processes.kill_descendants()
+            if self._childless or processes.kill_descendants():
+                with suppress(SupervisorLost):
+                    self._uplink.send(protocol.AllProcessesExited())
 
     def _start_command(self) -> None:
         if not self._step.command:
@@ -86,15 +88,17 @@ class Parent:
             self._crash_output.keep([nameless_file()])
             fcntl.fcntl(self._crash_output.descriptors[0], fcntl.F_SETFL, os.O_APPEND)
             stack_file = processes.path_for_descendants(self._crash_output.descriptors[0])
-        child_setup = ChildSetup(self._inbox_name, self._log, self._hooks_path(), stack_file)
+        plugin = self._step.pytest.plugin if self._step.pytest else ""
+        child_setup = ChildSetup(
+            self._inbox_name, self._log, self._staged(plugin), self._staged(self._step.stack_hook), stack_file
+        )
         self._child = os.fork()
         if not self._child:
             start_rank(self._step, self._identity, child_setup)
         self._uplink.watch(self._inbox.socket.fileno(), self._accept)
 
-    def _hooks_path(self) -> str:
+    def _staged(self, path: str) -> str:
         """The plugin or the stack hook, by a path that PYTHONPATH can hold: one with no colon."""
-        path = self._step.pytest.plugin if self._step.pytest else self._step.stack_hook
         if os.pathsep not in path:
             return path
         staged, _, name = path.rpartition("/staged/")
@@ -119,7 +123,12 @@ class Parent:
         """The entrypoint connects first, then each pytest that the command runs."""
         while accepted := self._inbox.accept():
             self._drain()
-            if self._caller and self._caller_pid != accepted[1]:
+            if self._caller and self._caller_pid in processes.ancestors(accepted[1]):
+                # A conftest has started pytest again. What the first one says from now on is not read.
+                self._uplink.forget(self._caller.fileno())
+                self._superseded.append(self._caller)
+                self._caller = None
+            elif self._caller and self._caller_pid != accepted[1]:
                 self._uplink.send(protocol.FatalError(Outcome.USAGE_ERROR, _SEVERAL_AT_ONCE))
             self._hang_up()
             self._caller, self._caller_pid = accepted

@@ -13,8 +13,10 @@ from slurm_launch.supervisor.tasks import Notifier
 class EndAttempt(Exception):
     """Ends the attempt. Any task may raise it, and all others are then cancelled."""
 
-    def __init__(self, conclusion: Concluded) -> None:
+    def __init__(self, conclusion: Concluded, explained: bool = False) -> None:
+        """`explained`: the conclusion says where the ranks were."""
         super().__init__(conclusion.reason)
+        self.explained = explained
         self.conclusion = conclusion
 
 

@@ -20,7 +20,7 @@ from slurm_launch.core.step import Address
 from slurm_launch.report.publish import publish
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import Verdict, decide
-from slurm_launch.rundir.events import Began, Closed, Concluded, Finding, Notice
+from slurm_launch.rundir.events import Began, Closed, Concluded, Finding, Notice, PytestFound
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.limits import Limits
@@ -165,12 +165,14 @@ class Supervisor:
                 watchers = (self._watcher.watch(), self._limits.watch(), self._services.watch())
                 await first_to_end(self._keep_agents(), *watchers, self._run_judged_role())
             except EndAttempt as ending:
-                return await self._pool.add_running_tests(ending.conclusion)
+                return await self._pool.explain_early_end(ending.conclusion, ending.explained)
         except (LaunchError, OSError) as caught:
             error = as_launch_error(caught)
             reason, _, details = str(error).partition("\n")
             findings = (Finding("details", details),) if details.strip() else ()
-            return Concluded(error.outcome, reason, findings, fault=error.fault)
+            return await self._pool.explain_early_end(
+                Concluded(error.outcome, reason, findings, fault=error.fault), True
+            )
         except Exception as error:
             finding = Finding("this is a bug in slurm-launch", traceback.format_exc())
             return Concluded(Outcome.INTERNAL_ERROR, f"internal error: {error!r}", (finding,))
@@ -184,8 +186,9 @@ class Supervisor:
         await self._services.all_ready()
         if self._attempt.ledger.info.judges_pytest:
             await self._pool.run()
-        else:
-            await judge_exit_codes(self._attempt, self._step_manager, self._watcher, self._services)
+        elif step := await judge_exit_codes(self._attempt, self._step_manager, self._watcher, self._services):
+            self._attempt.record(PytestFound())
+            await self._pool.run(step)
 
     def _report(self, verdict: Verdict) -> bool:
         attempt = self._attempt
@@ -196,18 +199,14 @@ class Supervisor:
             return not publish(verdict, attempt.run)
         return False
 
-    async def _end_steps(self, *purposes: Purpose) -> None:
-        steps = [step for step in self._step_manager.live.values() if step.request.purpose in purposes]
-        await asyncio.gather(*map(self._step_manager.end, steps))
-
     async def _until_there_is_no_time_left(self) -> None:
         await first_to_end(self._limits.until_there_is_no_time_left(), self._watcher.until_signalled())
 
     async def _tear_down(self, hurry: bool) -> None:
         attempt, steps = self._attempt, self._step_manager
-        await self._end_steps(Purpose.PYTEST, Purpose.COMMAND)
+        await steps.end_all(Purpose.PYTEST, Purpose.COMMAND, Purpose.UNDECIDED)
         await self._services.stop(hurry, self._until_there_is_no_time_left)
-        await self._end_steps(Purpose.SERVICE, Purpose.COVERAGE, Purpose.CONTAINER)
+        await steps.end_all(Purpose.SERVICE, Purpose.COVERAGE, Purpose.CONTAINER)
         if steps.launcher.containers:
             await steps.wait_for_launchers(_CONTAINER_REMOVAL)
         if agents := self._watcher.agents.step:

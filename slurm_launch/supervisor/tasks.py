@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,6 +19,27 @@ class Notifier:
         for waiter in self.waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+
+class Broadcast:
+    """News for tasks that each wait on a `Notifier` of their own."""
+
+    def __init__(self) -> None:
+        self._listeners: set[Notifier] = set()
+
+    def notify(self) -> None:
+        listeners, self._listeners = self._listeners, set()
+        for listener in listeners:
+            listener.notify()
+
+    @contextmanager
+    def heard_on(self, listener: Notifier) -> Iterator[Callable[[], bool]]:
+        """Yields a function that says whether there has been news."""
+        self._listeners.add(listener)
+        try:
+            yield lambda: listener not in self._listeners
+        finally:
+            self._listeners.discard(listener)
 
 
 async def in_thread(call: Callable[[], T]) -> T:

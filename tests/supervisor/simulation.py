@@ -6,10 +6,12 @@ import selectors
 import tempfile
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 from slurm_launch.backends.local import LocalAllocation
 from slurm_launch.core import protocol as p
+from slurm_launch.core.codec import encode
 from slurm_launch.core.outcome import LaunchError, Outcome, Status
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import decide
@@ -64,6 +66,26 @@ class Suite:
     maxfail: int = 0
     seed: int = 0
     disk_trouble: str = ""  # What every node agent says in a roll call.
+    ids: dict = field(default_factory=dict)  # By test: what its parameters depend on.
+    locked: frozenset = frozenset()
+    needs: dict = field(default_factory=dict)  # By test. It fails in a world where that earlier one has not run.
+    bad_starts: dict = field(default_factory=dict)  # By the world's number: "import" or "crash", on rank 0.
+    death: float = 0.0  # How long the processes of a world outlive its end.
+    gpus: int = 0  # With any, all slots are on one node, which has these.
+    import_seconds: float = 0.0  # Of START, what a world can do ahead.
+
+
+class Try(NamedTuple):
+    """What one rank did."""
+
+    test: int
+    id: str
+    rank: int
+    step: str
+    slots: tuple
+    result: object  # None if it never ended.
+    start: float
+    end: float = float("inf")
 
 
 class Link:
@@ -71,8 +93,8 @@ class Link:
 
     disturbed_at = -1.0
 
-    def __init__(self, disk_trouble):
-        self.disk_trouble = disk_trouble
+    def __init__(self, ranks, step):
+        self.ranks, self.step = ranks, step
         self.orders = []
         self.arrived = asyncio.Event()
         self.task = None
@@ -80,19 +102,22 @@ class Link:
     def send(self, line):
         match order := p.parse(line):
             case p.RollCall(number):
-                self.listener(p.RollCallAnswer(number, self.disk_trouble))
+                self.listener(p.RollCallAnswer(number, self.ranks.suite.disk_trouble))
             case p.DumpStack():
                 self.listener(p.StackDump(p.Snapshot()))
             case p.End():
                 self.drop()
                 self.listener(p.ConnectionLost())
+            case p.ClearStep(step, orphans=True):
+                asyncio.get_running_loop().call_later(self.ranks.suite.death, self.listener, p.StepCleared(step))
             case _:
                 self.orders.append(order)
                 self.arrived.set()
 
     def drop(self):
-        if self.task:
+        if self.task and not self.task.done():
             self.task.cancel()
+        self.ranks.killed_at.setdefault(self.step.name, self.ranks.now())
 
     async def receive(self):
         while not self.orders:
@@ -108,69 +133,131 @@ class Ranks:
 
     def __init__(self, suite, attempt):
         self.suite, self.attempt, self.chance = suite, attempt, random.Random(suite.seed)
-        self.placement = SimpleNamespace(hosts_of=lambda role: None)
+        self.now = attempt.clock.now
+        self.placement = SimpleNamespace(hosts_of=lambda role: None, own_gpus=lambda role: 0)
         self.node_root = ""
         self.agents = {}
         self.lives = {}  # For each world: when it was launched, and when its last rank exited.
-        self.runs = []  # For each rank's try: its test, slot, start and end.
+        self.killed_at = {}
+        self.collected = set()  # The ids that a world of their own size has collected, with all GPUs in sight.
+        self._tries = []
+
+    @property
+    def tries(self):
+        """One that never ended lasts until its world's processes are gone."""
+        gone = {step: moment + self.suite.death for step, moment in self.killed_at.items()}
+        return [each if each.result else each._replace(end=gone.get(each.step, each.end)) for each in self._tries]
 
     def launch(self, step):
         hosts = step.request.hosts or self.attempt.allocation.layout(None)
         for rank, node in enumerate(hosts):
-            link = Link(self.suite.disk_trouble)
-            step.add_rank(link, p.Hello("token", step.name, node, rank, len(hosts)))
+            link, is_agent = Link(self, step), step.request.purpose is Purpose.AGENTS
+            gpus = tuple(map(str, range(self.suite.gpus)))
+            step.add_rank(link, p.Hello("token", step.name, node, rank, len(hosts), gpus=gpus))
             link.listener(p.Released())
-            if step.request.purpose is Purpose.AGENTS:
+            if is_agent:
                 self.agents[node] = link
             else:
-                self.lives[step.name] = [self.attempt.clock.now(), None]
+                self.lives[step.name] = [self.now(), None]
                 link.task = asyncio.create_task(self.pytest(step, rank, link))
+
+    def gpus_of(self, step):
+        world = step.request.world
+        return (
+            len(world.place.held) * self.suite.gpus // self.suite.ranks if world and world.narrow else self.suite.gpus
+        )
+
+    def collect(self, step):
+        """Each item, with its test's number."""
+        suite, found, first_of = self.suite, [], {}
+        for test in range(suite.tests):
+            size = suite.sizes.get(test, 0)
+            parameters = {
+                "by-size": range(len(step.hosts)),
+                "by-gpus": range(self.gpus_of(step) or 1),
+                "drawn": [step.name],
+            }
+            kind = suite.ids.get(test)
+            first_of[test] = len(found)
+            for name in [f"t{test}[{value}]" for value in parameters[kind]] if kind else [f"t{test}"]:
+                needs = (first_of[suite.needs[test]],) if test in suite.needs else ()
+                launch = '{"lock": "x"}' if test in suite.locked else ""
+                found.append((test, p.Item(name, ranks=size, needs=needs, launch=launch)))
+                is_its_size = len(step.hosts) == (size or int(suite.options.get("test-ranks", suite.ranks)))
+                if is_its_size and kind != "drawn" and self.gpus_of(step) == suite.gpus:
+                    self.collected.add(name)
+        return found
 
     async def pytest(self, step, rank, link):
         suite, say, end = self.suite, link.listener, self.suite.ends.get(rank)
         if end == "silent":
             return say(p.Exited(0))
         say(p.SessionStarted())
+        ahead = suite.import_seconds if step.request.preload else 0
+        await asyncio.sleep(ahead)
         if step.request.prestarted:
             await link.receive()
-        await asyncio.sleep(9999 if end == "hang-at-start" else START)
-        items = [p.Item(f"t{test}", ranks=suite.sizes.get(test, 0)) for test in range(suite.tests)]
-        items += [p.Item(f"only{rank}")] * (end == "other-tests")
+        await asyncio.sleep(9999 if end == "hang-at-start" else START + suite.import_seconds - ahead)
+        bad_start = rank == 0 and suite.bad_starts.get(list(self.lives).index(step.name))
+        if bad_start == "crash":
+            return say(p.Exited(-6))
+        found = [] if bad_start else self.collect(step)
+        if end == "other-tests" and len(step.hosts) > 1:
+            found.append((-1, p.Item(f"t99[{rank}]")))
+        items = [item for _, item in found]
         cut_off = end == "collection-cut-off" and self.lives[step.name][0] < START / 2
         if cut_off:
-            self.agents[step.hosts[rank]].disturbed_at = self.attempt.clock.now()
-        if cut_off or end == "collection-error":
+            self.agents[step.hosts[rank]].disturbed_at = self.now()
+        if cut_off or bad_start or end == "collection-error":
             say(p.CollectionError("test_it.py", "OSError"))
-        say(p.Collected(str([item.id for item in items]), len(step.hosts), p.Settings(maxfail=suite.maxfail)))
+        digest, settings = str([item.id for item in items]), p.Settings(maxfail=suite.maxfail)
+        say(p.Collected(digest, 0, settings, preload=("heavy",), preload_seconds=suite.import_seconds))
         status, earlier = 0, []
         while not isinstance(order := await link.receive(), p.FinishSession):
             if isinstance(order, p.ListItems):
                 say(p.Items(tuple(items), True))
-            elif (result := await self.test(step, rank, order, say, earlier)) is None:
+            elif (result := await self.test(step, rank, order, *found[order.position], say, earlier)) is None:
                 return
             else:
-                status |= result.red
-                earlier.append(order.position)
+                status |= result.red and not order.repeat
+                earlier.append(found[order.position][0])
         if end == "teardown-error":
             say(p.TeardownFinished("OSError"))
         say(p.FixturesTornDown())
         if end != "no-finish":
             say(p.SessionFinished(3 if end == "bad-session" else status))
         await asyncio.sleep(9999 if end == "hang-at-exit" else END)
-        self.lives[step.name][1] = self.attempt.clock.now()
+        self.lives[step.name][1] = self.now()
         say(p.Exited(-6 if end == "bad-exit" else status))
+        say(p.AllProcessesExited())
 
-    async def test(self, step, rank, order, say, earlier):
-        position, began = order.position, self.attempt.clock.now()
+    def deed(self, step, rank, order, test, item, earlier):
+        suite, deed = self.suite, self.suite.deeds.get((rank, test), "pass")
+        is_first_try = not any((each.id, each.rank) == (item.id, rank) for each in self._tries)
+        need = suite.needs.get(test)
+        if need is not None and need not in earlier and not any(each_test == need for _, each_test in suite.deeds):
+            return "fail"
+        if deed == "race-in-a-stall":  # Of a node that its world is not on.
+            for node in self.agents.keys() - set(step.hosts):
+                self.agents[node].disturbed_at = self.now() + 1
+        conditional = {
+            "victim": "fail" if test - 1 in earlier else "pass",  # Of a message that the test before it has left.
+            "flaky": "crash" if order.execution_count == 1 else "pass",
+            "race": "fail" if is_first_try else "pass",
+            "race-in-a-stall": "fail" if is_first_try else "pass",
+            "needs-gpus": "skip" if self.gpus_of(step) < suite.gpus else "pass",
+        }
+        return conditional.get(deed, deed)
+
+    async def test(self, step, rank, order, test, item, say, earlier):
+        position, deed = order.position, self.deed(step, rank, order, test, item, earlier)
+        slots = step.request.world.place.ranks[rank] if step.request.world else (rank,)
+        self._tries.append(mine := Try(test, item.id, rank, step.name, slots, None, self.now()))
         await asyncio.sleep(self.chance.uniform(0.01, 0.3))
-        deed = self.suite.deeds.get((rank, position), "pass")
-        if deed == "victim":  # Of a message that the test before it has left.
-            deed = "fail" if position - 1 in earlier else "pass"
-        elif deed == "flaky":
-            deed = "crash" if order.execution_count == 1 else "pass"
-        result = {"pass": Status.PASSED, "skip": Status.SKIPPED}.get(deed, Status.FAILED)
-        if deed in ("fail", "fail-and-hang", "skip"):
-            say(p.PhaseReport(position, result, message=deed, raised=result.red))
+        results = {"pass": Status.PASSED, "skip": Status.SKIPPED, "xfail": Status.XFAILED}
+        result = results.get(deed, Status.FAILED)
+        if deed in ("fail", "fail-and-hang", "skip", "xfail"):
+            say(p.PhaseReport(position, result, message=deed, raised=deed != "skip"))
         last = {
             "crash": p.Exited(-11),
             "exit-0": p.Exited(0),
@@ -181,8 +268,7 @@ class Ranks:
             say(last[deed])
         if deed in last or "hang" in deed:
             return None
-        slots = step.request.slots or range(self.suite.ranks)
-        self.runs.append((position, slots[rank], began, self.attempt.clock.now()))
+        self._tries[self._tries.index(mine)] = mine._replace(result=result, end=self.now())
         say(p.TryFinished(position, result))
         return result
 
@@ -191,6 +277,8 @@ def new_attempt(directory, given):
     run = RunDir(directory)
     run.attempt(1).path.mkdir(parents=True)
     spec = Spec({"local": True, **given}, Role("tests", ("pytest",), {}), (), Selection(), "token")
+    run.private.mkdir()
+    run.spec_file.write_bytes(encode(spec))
     ledger = Ledger(run, RunInfo(1, "id", ("pytest",), str(directory), "local", "pytest", 1))
     return Attempt(run.attempt(1), 0, spec, LocalAllocation(spec.options), ledger)
 
@@ -199,9 +287,8 @@ def simulate(suite):
     """Returns the verdict, and the ranks' record of what happened."""
 
     async def main():
-        attempt = new_attempt(
-            directory, {"nodes": str(suite.ranks), "test-timeout": "3", "failure-grace": "1", **suite.options}
-        )
+        shape = {"ntasks" if suite.gpus else "nodes": str(suite.ranks)}
+        attempt = new_attempt(directory, {**shape, "test-timeout": "3", "failure-grace": "1", **suite.options})
         live = {}
         watcher, ranks = ClusterWatcher(attempt, live), Ranks(suite, attempt)
         steps = StepManager(attempt, live, ranks, watcher, 1024)
@@ -211,9 +298,9 @@ def simulate(suite):
             await pool.run()
             attempt.record(Concluded(Outcome.PASSED, ""))
         except EndAttempt as ending:
-            attempt.record(ending.conclusion)
+            attempt.record(await pool.explain_early_end(ending.conclusion, ending.explained))
         except LaunchError as error:
-            attempt.record(Concluded(error.outcome, str(error)))
+            attempt.record(await pool.explain_early_end(Concluded(error.outcome, str(error)), True))
         return decide(attempt.ledger), ranks
 
     with tempfile.TemporaryDirectory() as directory:

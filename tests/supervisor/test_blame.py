@@ -7,13 +7,14 @@ from slurm_launch.core.names import from_spans
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.protocol import NodeCheckFailed, Snapshot
 from slurm_launch.rundir.events import Blame
-from slurm_launch.supervisor.diagnosis.blame import MAX_CLUSTER_RETRIES, ClusterState, FailedTry, blame
+from slurm_launch.supervisor.diagnosis.blame import MAX_CLUSTER_RETRIES, ClusterState, FailedTry, blame, shortage_in
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis, Evidence
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 
 RUNNING = JobStatus(JobPhase.RUNNING, "RUNNING")
 WELL = ClusterState(3, slurm=RUNNING)
-SUSPECT = FailedTry(suspect="an earlier test raised an exception")
+NODES = ("n1", "n2", "n3")
+CLASH = FailedTry(NODES, clash="a port")
 
 
 @pytest.mark.parametrize(
@@ -34,8 +35,8 @@ SUSPECT = FailedTry(suspect="an earlier test raised an exception")
         ({"shared_disk": "full"}, Outcome.INFRASTRUCTURE, False, ()),
     ],
 )
-def test_the_cluster_comes_before_an_earlier_test(fault, outcome, retry, dead):
-    decision = blame(WELL._replace(**fault), SUSPECT)
+def test_the_cluster_comes_before_a_neighbour(fault, outcome, retry, dead):
+    decision = blame(WELL._replace(**fault), CLASH)
     assert (decision.blame, decision.ending.outcome, decision.ending.retry, decision.ending.dead_nodes) == (
         Blame.CLUSTER,
         outcome,
@@ -44,14 +45,21 @@ def test_the_cluster_comes_before_an_earlier_test(fault, outcome, retry, dead):
     )
 
 
-def test_an_earlier_test_comes_before_this_one_unless_no_message_can_be_the_cause():
-    assert blame(WELL, SUSPECT).blame is Blame.EARLIER_TEST
-    assert blame(WELL, SUSPECT._replace(independent=True)).blame is blame(WELL, FailedTry()).blame is Blame.TEST
+@pytest.mark.parametrize("fault", [{"dead": ("n2",)}, {"disturbed": ("n2",)}, {"disks": {"n2": "full"}}])
+def test_the_fault_of_another_node_excuses_nothing(fault):
+    decision = blame(WELL._replace(**fault), FailedTry(("n1",)))
+    assert decision.blame is Blame.TEST and bool(decision.ending) == ("disturbed" not in fault)
+
+
+def test_a_neighbour_is_blamed_only_for_a_port_or_memory():
+    errors = ("[Errno 98] Address already in use", "torch.OutOfMemoryError: CUDA", "assert port == 80")
+    assert list(map(shortage_in, errors)) == ["a port", "memory", ""] and blame(WELL, CLASH).blame is Blame.NEIGHBOUR
 
 
 def test_a_kill_that_comes_in_every_try_is_the_tests_own():
     decisions = [
-        blame(WELL, FailedTry("srun was killed", cluster_retries=count)) for count in range(MAX_CLUSTER_RETRIES + 1)
+        blame(WELL, FailedTry(NODES, "srun was killed", cluster_retries=count))
+        for count in range(MAX_CLUSTER_RETRIES + 1)
     ]
     assert [decision.blame for decision in decisions] == [Blame.CLUSTER] * MAX_CLUSTER_RETRIES + [Blame.TEST]
     assert not any(decision.ending for decision in decisions)
@@ -59,7 +67,8 @@ def test_a_kill_that_comes_in_every_try_is_the_tests_own():
 
 def test_a_node_that_is_cut_off_in_every_try_ends_the_attempt_and_blames_no_test():
     first, last = (
-        blame(WELL._replace(disturbed=("n2",)), FailedTry(cluster_retries=count)) for count in (0, MAX_CLUSTER_RETRIES)
+        blame(WELL._replace(disturbed=("n2",)), FailedTry(NODES, cluster_retries=count))
+        for count in (0, MAX_CLUSTER_RETRIES)
     )
     assert (first.blame, first.ending, last.blame, last.ending.retry) == (Blame.CLUSTER, None, Blame.CLUSTER, True)
 

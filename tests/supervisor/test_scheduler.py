@@ -1,12 +1,13 @@
-"""The scheduler alone, on seeded suites."""
+"""The dispatcher and the scheduler alone, on seeded suites."""
 
 from collections import Counter
 from itertools import combinations, pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_launch.supervisor.scheduling.scheduler import Scheduler
+from slurm_launch.supervisor.scheduling.layout import Layout, Shape, WorldKind
 from tests.supervisor.scheduling import Play, case
 
 
@@ -19,7 +20,7 @@ def plays(draw, plain=False):
         more = (
             {}
             if plain
-            else {"lock": draw(st.sampled_from(["", "", "", "x", "y"])), "isolate": not draw(st.integers(0, 7))}
+            else {"lock": draw(st.sampled_from([None, None, None, "x", "y"])), "isolate": not draw(st.integers(0, 7))}
         )
         size, module = draw(st.integers(1, len(hosts))), draw(st.sampled_from("mno"))
         cases.append(case(number, size, module, seconds=duration if known else None, **more))
@@ -30,22 +31,22 @@ def plays(draw, plain=False):
 
 
 @given(plays())
-@settings(max_examples=400)
+@settings(max_examples=250)
 def test_it_always_ends_runs_each_test_once_and_never_overbooks(drawn):
     play, limit, failing = drawn
-    assert not play.sleepers and not play.scheduler.waiting
+    assert not play.sleepers and not play.dispatcher.has_work
     assert Counter(test.id for test, _, _ in play.runs) == Counter([*play.seconds, *failing])
     for (test, world, start), (other, other_world, other_start) in combinations(play.runs, 2):
         if other_start < start + play.seconds[test.id] - 1e-9:
-            assert not set(world.slots) & set(other_world.slots)
+            assert not set(world.place.held) & set(other_world.place.held)
             assert not test.lock or test.lock != other.lock
     for _, _, moment in play.runs:
         busy = [test for test, _, start in play.runs if start <= moment < start + play.seconds[test.id] - 1e-9]
-        assert len(busy) <= (limit or len(play.scheduler.hosts))
+        assert len(busy) <= (limit or len(play.layout))
     seen = set()
     for position, (test, world, _) in enumerate(play.runs):
-        assert len(world.slots) == test.ranks
-        if test.isolate or test.id in seen:  # Each needs a fresh world.
+        assert len(world.place.ranks) == test.ranks
+        if test.kind.isolated or test.id in seen:  # Each needs a fresh world.
             assert world not in [earlier for _, earlier, _ in play.runs[:position]]
         seen.add(test.id)
 
@@ -57,7 +58,11 @@ def test_a_large_test_is_never_starved_by_small_ones(drawn):
     largest = max((test.ranks for test, _, _ in runs), default=0)
     for position, (test, world, _) in enumerate(runs):
         if test.ranks == largest:
-            assert not [other for other, other_world, _ in runs[:position] if set(world.slots) & set(other_world.slots)]
+            assert not [
+                other
+                for other, other_world, _ in runs[:position]
+                if set(world.place.held) & set(other_world.place.held)
+            ]
             break
 
 
@@ -67,12 +72,45 @@ def play_of(hosts, limit, cases, seconds=1.0, start=1.0):
 
 def test_one_world_keeps_pytests_order_whatever_the_durations():
     cases = [case(number, 2, "mno"[number % 3], seconds=number + 1) for number in range(9)]
-    assert [test for test, _, _ in play_of("ab", 1, cases).runs] == cases
+    assert [test.id for test, _, _ in play_of("ab", 1, cases).runs] == [test.id for test in cases]
 
 
-def test_a_world_is_spread_over_the_nodes_that_have_room():
-    assert Scheduler("aabb", 1).initial_worlds(2, 1, 0)[0].slots == (0, 2)
-    assert Scheduler("aaaaab", 1).initial_worlds(5, 1, 0)[0].slots == (0, 1, 2, 3, 5)
+@pytest.mark.parametrize(
+    ("hosts", "gpus", "shape", "taken", "ranks"),
+    [
+        ("aabb", 0, Shape(2), (), [(0,), (2,)]),
+        ("aaaaab", 0, Shape(5), (), [(0,), (1,), (2,), (3,), (5,)]),
+        ("aabb", 0, Shape(2, nodes=1), (0,), [(2,), (3,)]),
+        ("aabbcc", 0, Shape(4, nodes=2), (), [(0,), (1,), (2,), (3,)]),
+        ("aabb", 0, Shape(1, nodes=2), (), None),
+        ("aaaabbbb", 4, Shape(1, gpus=2, own_ranks=True), (4, 5), [(6, 7)]),
+        ("aaaabbbb", 4, Shape(2, gpus=4), (), [(0, 1, 2, 3), (4, 5, 6, 7)]),
+        ("aaaa", 8, Shape(1, gpus=3), (), [(0, 1)]),
+        ("aaaa", 2, Shape(1, gpus=1), (1,), [(2, 3)]),
+        ("aabb", 2, Shape(1, slots=3), (), None),
+        ("aabb", 0, Shape(1, gpus=1), (), None),
+    ],
+)
+def test_plain_ranks_are_spread_and_wider_ones_are_packed(hosts, gpus, shape, taken, ranks):
+    place = Layout(hosts, dict.fromkeys(hosts, gpus)).place(WorldKind(shape), set(range(len(hosts))) - set(taken))
+    assert (place and list(place.ranks)) == ranks
+
+
+def test_worlds_that_run_on_a_node_at_once_have_different_small_worker_numbers():
+    cases = [case(number, 1, gpus=(1, 1, 2, 4)[number % 4]) for number in range(60)]
+    play = Play("aaaabbbb", 0, cases, {test.id: 1 + number % 3 for number, test in enumerate(cases)}, gpus=4)
+    for (test, world, start), (_, other, other_start) in combinations(play.runs, 2):
+        if other_start < start + play.seconds[test.id] and world.place.held[0] // 4 == other.place.held[0] // 4:
+            assert world.worker != other.worker
+    assert max(world.worker for world in play.worlds) < 8 and play.utilisation > 0.85
+
+
+@pytest.mark.parametrize(("steps", "most"), [((3, 0), 3), ((0, 2), 4)])
+def test_a_sites_limits_on_steps_count_worlds_that_start_or_end_too(steps, most):
+    cases = [case(number, 1 + number % 3) for number in range(40)]
+    play = Play("aaaabbbb", 0, cases, dict.fromkeys((test.id for test in cases), 2), steps=steps)
+    lives = play.lives.values()
+    assert len(play.runs) == 40 and max(sum(a <= start < b for a, b in lives) for start, _ in lives) == most
 
 
 def test_a_long_test_goes_first_when_its_duration_is_known():

@@ -10,10 +10,13 @@ class SessionStarted(Message):
     """A pytest has started, and has imported no conftest yet."""
 
     junit_path: str = ""
+    restarted: bool = False  # A conftest has started Python again, so this is no new session.
 
 
 class Proceed(PluginOrder):
     """Lets a pytest go on that was started ahead of its turn."""
+
+    judged: bool = True  # With False it goes on as an ordinary pytest, and the command is judged by its exit code.
 
 
 class CollectionError(Message):
@@ -38,6 +41,8 @@ class Collected(Message):
     mpi_size: int  # 0 if MPI is not initialised.
     settings: Settings = Settings()  # Only rank 0 sends these two.
     conventions: Conventions = Conventions()
+    preload: tuple[str, ...] = ()  # What a world may import before any of the user's code,
+    preload_seconds: float = 0.0  # and how long that took.
 
 
 class ListItems(PluginOrder):
@@ -82,6 +87,15 @@ class RunTest(PluginOrder):
     following: int | None  # The test that will most likely come next. Its fixtures stay set up.
     waived: bool = False
     execution_count: int = 1  # As pytest-rerunfailures counts: 1, and 1 more for each failure of the test's own.
+    repeat: bool = False  # It runs only for the sake of a later test.
+    met: tuple[int, ...] = ()  # The tests that it needs, and that have passed, perhaps in another world.
+    probe: bool = False  # First look for a message that no rank has received. If there is one, run nothing.
+
+
+class ProbeFoundMessage(Message):
+    """The answer to a probe that has found something on any rank."""
+
+    what: str = ""  # As in "from rank 0 with tag 7". Empty on a rank that has none itself.
 
 
 class TeardownStarted(Message):
@@ -117,6 +131,25 @@ class PhaseReport(Message):
     provisional: bool = False  # The bare exception, sent before any other plugin has seen it.
     independent: bool = False  # It is independent of earlier tests: no stray message could have caused it.
     forbids_rerun: bool = False  # pytest-rerunfailures is told not to rerun after this error.
+    subtest: bool = False  # The rank goes on with the test.
+
+
+class TorchOperations(Message):
+    """The test is torn down. With torch's groups live, this comes before the wait for CUDA, which may never end."""
+
+    position: int
+    counts: dict[str, int]  # By group: how many operations this rank has posted, sends and receives too.
+
+
+class CountCollectives(PluginOrder):
+    """Answer with `TorchCollectives`."""
+
+
+class TorchCollectives(Message):
+    """By group: how many collectives this rank has posted, and the last one's name."""
+
+    counts: dict[str, int]
+    last: dict[str, str]
 
 
 class CallPassed(Message):
@@ -135,16 +168,22 @@ class TryFinished(Message):
     reason: str = ""
     properties: tuple[tuple[str, ...], ...] = ()
     shared_tmp: str = ""  # The name of its shared_tmp_path, if it used one.
+    left_processes: bool = False
+    kept_gpu_bytes: int = 0  # Set if it has added much to what stays allocated.
+    broke_cuda: bool = False  # Every later CUDA call in this process would fail.
 
 
 class FinishSession(PluginOrder):
     """No more tests in this session. It overtakes any `RunTest` that is waiting."""
 
     failed: bool = False  # pytest is to exit as after a failure, on every rank.
+    probe: bool = False  # As in `RunTest`.
 
 
 class FixturesTornDown(Message):
     """Every fixture is torn down, so the rank has given all its evidence for this session."""
+
+    processes_left: bool = False
 
 
 class LeakedProcess(Message):

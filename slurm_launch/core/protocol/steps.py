@@ -55,7 +55,7 @@ class Signalled(Message):
 
 
 class End(Message):
-    """End all processes of the rank, or sweep the node, and exit."""
+    """End all processes of the rank, say `AllProcessesExited`, and exit. To an agent: sweep the node, and exit."""
 
 
 class Exited(Message):
@@ -104,8 +104,15 @@ class RollCallAnswer(Message):
     disk_trouble: str = ""
 
 
-class ForgetStep(Message):
+class ClearStep(Message):
     """This step has ended, so nothing of its ranks need be kept."""
+
+    step: str
+    orphans: bool = False  # A parent was killed. End what is left of the step, and answer with `StepCleared`.
+
+
+class StepCleared(Message):
+    """No process of the step is left on this node."""
 
     step: str
 

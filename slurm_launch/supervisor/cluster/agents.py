@@ -22,6 +22,7 @@ class NodeAgents:
         self._roll_calls = itertools.count(1)
         self._answers: dict[int, protocol.RollCallAnswer] = {}  # Each agent's latest.
         self._crash_snapshots: dict[str, dict[int, protocol.Snapshot]] = {}  # By step and rank.
+        self._to_clear: dict[str, set[int]] = {}  # By step: the agents that have yet to end its orphans.
 
     @property
     def step(self) -> Step | None:
@@ -30,7 +31,7 @@ class NodeAgents:
     def handle_messages(self, agents: Step) -> None:
         while agents.inbox:
             rank, message = agents.inbox.popleft()
-            node = agents.hellos[rank].node
+            node = agents.links[rank][0].node
             match message:
                 case protocol.RollCallAnswer():
                     self._answers[rank] = message
@@ -38,6 +39,8 @@ class NodeAgents:
                     self._crash_snapshots.setdefault(message.step, {})[message.rank] = message.snapshot
                 case protocol.NodeCheckFailed():
                     self.failed_checks[node] = message
+                case protocol.StepCleared(step):
+                    self._to_clear.get(step, set()).discard(rank)
                 case protocol.SavingArtifact(path):
                     self.saving[node] = path
                 case protocol.SweepFinished(warnings):
@@ -49,12 +52,26 @@ class NodeAgents:
         """What the agents have saved of this step's lost ranks, as the last roll call brought it in."""
         return self._crash_snapshots.pop(step.name, {})
 
-    def forget(self, step: Step) -> None:
-        """Tell the agents on a step's nodes that it has ended."""
-        if agents := self.step:
-            nodes = set(step.hosts)
-            ranks = [rank for rank, node in enumerate(agents.hosts) if node in nodes]
-            agents.send(protocol.ForgetStep(step.name), ranks)
+    async def clear(self, step: Step, orphans: bool, timeout: float) -> list[str]:
+        """Tell a step's agents that it has ended. With `orphans`, wait until nothing of it is left on their nodes.
+
+        Returns the nodes on which something may be.
+        """
+        agents, nodes = self.step, {hello.node for hello in step.hellos}
+        if not agents or agents is step:
+            return []
+        pending = {rank for rank, node in enumerate(agents.hosts) if node in nodes}
+        agents.send(protocol.ClearStep(step.name, orphans), pending)
+        if not orphans:
+            return []
+
+        def cleared() -> bool:
+            self.handle_messages(agents)
+            return pending <= agents.ends.lost.keys()
+
+        self._to_clear[step.name] = pending
+        await self._attempt.clock.until(cleared, agents.changes, timeout)
+        return [agents.hosts[rank] for rank in sorted(self._to_clear.pop(step.name) - agents.ends.lost.keys())]
 
     async def wait_for_all_checks(self, agents: Step) -> None:
         def all_checked() -> bool:
@@ -70,7 +87,7 @@ class NodeAgents:
         agents = self.step
         if not (agents and agents.all_released):
             return state
-        number, pending = next(self._roll_calls), list(agents.peers)
+        number, pending = next(self._roll_calls), list(agents.links)
         agents.send(protocol.RollCall(number, step, tuple(lost_ranks)))
 
         def answered(rank: int) -> bool:
@@ -78,7 +95,7 @@ class NodeAgents:
 
         def settled() -> bool:
             self.handle_messages(agents)
-            while pending and (answered(pending[-1]) or pending[-1] in agents.lost):
+            while pending and (answered(pending[-1]) or pending[-1] in agents.ends.lost):
                 pending.pop()
             return bool(give_up()) or not pending
 
@@ -86,7 +103,7 @@ class NodeAgents:
         await self._attempt.clock.until(settled, agents.changes, 2 * self._attempt.options.heartbeat_timeout)
         nodes = dict(enumerate(agents.hosts))
         return state._replace(
-            dead=tuple(node for rank, node in nodes.items() if rank in agents.lost or not answered(rank)),
-            disturbed=tuple(node for rank, node in nodes.items() if agents.peers[rank].disturbed_at >= since),
+            dead=tuple(node for rank, node in nodes.items() if rank in agents.ends.lost or not answered(rank)),
+            disturbed=tuple(node for rank, node in nodes.items() if agents.links[rank][1].disturbed_at >= since),
             disks={nodes[rank]: answer.disk_trouble for rank, answer in self._answers.items() if answer.disk_trouble},
         )

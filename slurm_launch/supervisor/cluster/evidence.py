@@ -18,8 +18,8 @@ _OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory")
 
 async def evidence_of(step: Step, thorough: bool) -> Evidence:
     snapshots = await step.dump(thorough)
-    out_of_memory = any(exited.out_of_memory for exited in step.exits.values())
-    codes = {rank: exited.code for rank, exited in step.exits.items()}
+    out_of_memory = any(exited.out_of_memory for exited in step.ends.exits.values())
+    codes = {rank: exited.code for rank, exited in step.ends.exits.items()}
     return Evidence(step.hosts, step.command_ranks, snapshots, codes, out_of_memory)
 
 
@@ -28,7 +28,7 @@ async def examine(
 ) -> tuple[Diagnosis, ClusterState]:
     """`since`: when the work began that the incident has ended."""
     evidence = await evidence_of(step, thorough=incident.cause in (Cause.TIMEOUT, Cause.GRACE_EXPIRED))
-    silent = [rank for rank in step.peers if rank not in evidence.snapshots]
+    silent = [rank for rank in step.links if rank not in evidence.snapshots]
     killed = incident.cause is Cause.CONNECTION_LOST or incident.code in KILLED_CODES
     cluster = await watcher.inspect(bool(silent or step.signalled or killed), since, step.name, silent)
     snapshots = {**evidence.snapshots, **watcher.agents.take_crash_snapshots(step)}
@@ -44,7 +44,7 @@ async def examine(
         rank_killed=killed,
         aborted=aborted,
         out_of_memory=out_of_memory,
-        first_lost=step.name_of(next(iter(step.lost))) if step.lost else "",
+        first_lost=step.name_of(next(iter(step.ends.lost))) if step.ends.lost else "",
         first_signalled=step.signalled,
     )
     evidence = evidence._replace(snapshots=snapshots, out_of_memory=out_of_memory, external_kill=external_kill(end))

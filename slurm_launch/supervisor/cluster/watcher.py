@@ -42,10 +42,11 @@ class ClusterWatcher:
 
     async def _watch_signals_and_errors(self) -> None:
         attempt, recorder = self._attempt, self._attempt.recorder
+        examined: set[str] = set()
 
         def to_examine() -> list[Step]:
             steps = self._live.values()
-            return [step for step in steps if step.fatal_error or (step.signalled and not step.signal_examined)]
+            return [step for step in steps if step.ends.fatal_error or (step.signalled and step.name not in examined)]
 
         while True:
             await self._clock.until(lambda: self._signal or recorder.disk_error or to_examine(), attempt.watcher_wakeup)
@@ -53,8 +54,8 @@ class ClusterWatcher:
                 raise as_launch_error(recorder.disk_error)
             error = None
             for step in to_examine():
-                error = error or step.fatal_error
-                step.signal_examined = True
+                error = error or step.ends.fatal_error
+                examined.add(step.name)
             await self.end_attempt_if_cluster_fault(suspicious=True)
             if error:
                 raise LaunchError(error.outcome, error.text, error.fault)
@@ -67,7 +68,7 @@ class ClusterWatcher:
             self.agents.handle_messages(step)
             if self.agents.failed_checks:
                 await self.agents.wait_for_all_checks(step)
-            if self.agents.failed_checks or (step.hosts and step.lost):
+            if self.agents.failed_checks or (step.hosts and step.ends.lost):
                 await self.end_attempt_if_cluster_fault(suspicious=True)
             # Not for ever, because a step of agents that failed to start is replaced by another.
             await self._clock.wait(step.changes, self._clock.now() + 1)

@@ -1,6 +1,7 @@
-"""The one place that decides between the cluster, an earlier test and this test."""
+"""The one place that decides whether the cluster or a neighbour is to blame for a failure."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from slurm_launch.backends.base import JobPhase, JobStatus
@@ -13,6 +14,11 @@ from slurm_launch.supervisor.diagnosis.incident import KILLED_CODES
 
 # A test that is killed, or is disturbed, gets this many more tries before that is taken as the rule.
 MAX_CLUSTER_RETRIES = 2
+_SHORTAGES = {
+    "a port": re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE),
+    "memory": re.compile(r"out[ _]?of[ _]?memory|MemoryError|Cannot allocate memory", re.IGNORECASE),
+}
+_NO_SUCH_GPU = re.compile(r"invalid device (ordinal|id|index)|hipErrorInvalidDevice\b", re.IGNORECASE)
 
 
 class ClusterState(NamedTuple):
@@ -32,6 +38,15 @@ class ClusterState(NamedTuple):
     disks: Mapping[str, str] = {}  # By node: one that is full or wiped.
     shared_disk: str = ""  # Set if the run directory's is full.
     disturbed: tuple[str, ...] = ()  # Nodes that were cut off or stalled during the try, and are back.
+
+    def on(self, nodes: Collection[str]) -> "ClusterState":
+        """Without the faults of all other nodes."""
+        return self._replace(
+            dead=tuple(node for node in self.dead if node in nodes),
+            failed_checks={node: check for node, check in self.failed_checks.items() if node in nodes},
+            disks={node: trouble for node, trouble in self.disks.items() if node in nodes},
+            disturbed=tuple(node for node in self.disturbed if node in nodes),
+        )
 
     def describe(self) -> str:
         found = [f"{name} {value}" for name, value in self._asdict().items() if value and name != "node_count"]
@@ -63,12 +78,21 @@ def external_kill(end: StepEnd) -> str:
     return end.first_signalled
 
 
+def shortage_in(errors: str) -> str:
+    """What a failed try could not get that a neighbour might have had. `errors` must hold none of the test's source."""
+    return next((what for what, pattern in _SHORTAGES.items() if pattern.search(errors)), "")
+
+
+def lacks_a_gpu(errors: str) -> bool:
+    return bool(_NO_SUCH_GPU.search(errors))
+
+
 class FailedTry(NamedTuple):
     """The evidence on one try."""
 
+    nodes: Collection[str]  # Its world's, and those of the services.
     external_kill: str = ""
-    suspect: str = ""  # What an earlier test in its world did that may have left a stray message.
-    independent: bool = False  # No stray message could have caused this failure.
+    clash: str = ""  # What it was short of, while another world was on one of its machines.
     cluster_retries: int = 0  # How often the cluster has been blamed for this test before.
 
 
@@ -81,18 +105,21 @@ class BlameDecision(NamedTuple):
 
 
 def blame(cluster: ClusterState, failed: FailedTry) -> BlameDecision:
-    if ending := cluster_fault(cluster):
+    """Only evidence that touches the try excuses it. `suite/tries.py` may yet blame an earlier test."""
+    ending, own = cluster_fault(cluster), cluster.on(failed.nodes)
+    if ending and cluster_fault(own):
         return BlameDecision(Blame.CLUSTER, ending.reason, ending)
-    if reason := transient_fault(cluster):
-        if failed.cluster_retries < MAX_CLUSTER_RETRIES:
-            return BlameDecision(Blame.CLUSTER, reason)
-        return BlameDecision(Blame.CLUSTER, reason, _infrastructure(f"again and again, {reason}"))
+    if reason := transient_fault(own):
+        if failed.cluster_retries >= MAX_CLUSTER_RETRIES:
+            ending = ending or _infrastructure(f"again and again, {reason}")
+        return BlameDecision(Blame.CLUSTER, reason, ending)
     # A test can send such a signal too, but then it does so in every try.
     if failed.external_kill and failed.cluster_retries < MAX_CLUSTER_RETRIES:
-        return BlameDecision(Blame.CLUSTER, failed.external_kill)
-    if failed.suspect and not failed.independent:
-        return BlameDecision(Blame.EARLIER_TEST, f"{failed.suspect}, which may have left a stray message")
-    return BlameDecision(Blame.TEST)
+        return BlameDecision(Blame.CLUSTER, failed.external_kill, ending)
+    if failed.clash:
+        advice = "give tests that need the same thing one `lock`, as in @pytest.mark.launch(lock='name')"
+        return BlameDecision(Blame.NEIGHBOUR, f"it clashed with a neighbour over {failed.clash}; {advice}", ending)
+    return BlameDecision(Blame.TEST, "", ending)
 
 
 def transient_fault(cluster: ClusterState) -> str:
@@ -141,9 +168,9 @@ def _infrastructure(reason: str, dead_nodes: tuple[str, ...] = ()) -> Concluded:
     return Concluded(Outcome.INFRASTRUCTURE, reason, retry=True, dead_nodes=dead_nodes)
 
 
-def ending_without_tests(cluster: ClusterState, kill: str) -> Concluded | None:
+def ending_without_tests(cluster: ClusterState, failed: FailedTry) -> Concluded | None:
     """Whether the cluster has ended a service, or a command judged by exit code. Only a new attempt repeats those."""
-    decision = blame(cluster, FailedTry(kill))
+    decision = blame(cluster, failed)
     if decision.blame is Blame.CLUSTER:
         return decision.ending or _infrastructure(decision.reason)
     return None

@@ -13,7 +13,7 @@ from slurm_launch.rundir.events import Finding, Judged
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.diagnosis.stacks import Stacks, tidy_stack
 from slurm_launch.supervisor.suite.grouping import grouped_findings, spans_by_state
-from slurm_launch.supervisor.suite.test_run import TestRun
+from slurm_launch.supervisor.worlds.try_reports import TryReports
 
 _PYTEST_USAGE = 4
 _CRASH_MESSAGE = "Fatal Python error"
@@ -152,7 +152,7 @@ class Diagnosis:
             [(rank, ("the end of its output", output)) for rank, output in outputs if output], self._hosts
         )
 
-    def verdict(self, test: TestRun, step: str) -> Judged:
+    def verdict(self, test: TryReports, step: str) -> Judged:
         states = dict.fromkeys(self._stuck, "stuck")
         states |= {rank: status.value for rank, status in test.statuses().items()}
         states |= dict.fromkeys(self._culprits, Status.FAILED.value)

@@ -4,7 +4,7 @@ import signal
 from enum import Enum, auto
 from typing import NamedTuple
 
-from slurm_launch.supervisor.suite.test_run import TestRun
+from slurm_launch.supervisor.worlds.try_reports import TryReports
 
 # The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
 KILLED_CODES = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
@@ -42,7 +42,7 @@ class Incident(NamedTuple):
     code: int = 0
     limit: float = 0.0
     text: str = ""
-    test: TestRun | None = None
+    test: TryReports | None = None
     duration: float = 0.0
     finished_ranks: frozenset[int] = frozenset()  # Those that had done their part of this stage.
     uncollectable: bool = False  # There were errors in collection.

@@ -1,55 +1,55 @@
-"""Which worlds to start on which slots, and which test each gets next.
+"""Each world's state, and which worlds to start on which slots."""
 
-A world claims its slots when it is started, and runs tests only once all earlier claims on them have
-ended. So the next world can start and import while the last one still works, and yet two tests never
-share a slot, and no world waits for a later one.
-
-A world's life, as the scheduler is told of it:
-
-    worlds_to_start   it claims slots
-    collected         it can take tests, once `has_slots`
-    next_test, test_ended, ...
-                      near the end of its tests, its slots are offered to a next world
-    stop_assigning    it takes no more tests
-    release_slots     the next claims on its slots get them
-"""
-
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from slurm_launch.supervisor.suite.queue import Queue
-from slurm_launch.supervisor.suite.selection import Case
+from slurm_launch.supervisor.scheduling.layout import Layout, Place, WorldKind
+from slurm_launch.supervisor.scheduling.slots import SlotTable, WorldId
 
 STEPS_A_SECOND = 32  # No more are launched, since a site's controller dislikes a storm of them.
 
 
-class NoTest(Enum):
-    """Why a world gets no test."""
+class WorldState(Enum):
+    """How far a world has got."""
 
-    WAIT = auto()  # For its slots, or for a lock.
-    FINISH = auto()  # None is left for it in this session.
-
-
-class WorldKind(NamedTuple):
-    """Tests of one kind can share a world."""
-
-    size: int
-    isolated: bool = False
+    SPARE = auto()  # Started in case it is needed. It claims no slots, and runs none of the user's code.
+    STARTING = auto()
+    COLLECTING = auto()
+    WAITING = auto()  # For its slots.
+    RUNNING = auto()
+    DRAINING = auto()  # It takes no more tests, and its processes may still be there.
+    GONE = auto()
 
 
-class ScheduledWorld:
-    """A world, as the scheduler knows it."""
+# Any world may also drain. A script's next pytest session takes its world back to COLLECTING.
+_TRANSITIONS = {
+    WorldState.SPARE: {WorldState.STARTING},
+    WorldState.STARTING: {WorldState.COLLECTING},
+    WorldState.COLLECTING: {WorldState.WAITING},
+    WorldState.WAITING: {WorldState.RUNNING, WorldState.COLLECTING},
+    WorldState.RUNNING: {WorldState.COLLECTING},
+    WorldState.DRAINING: {WorldState.COLLECTING, WorldState.GONE},
+}
 
-    def __init__(self, kind: WorldKind, slots: tuple[int, ...], now: float) -> None:
-        self.kind = kind
-        self.slots = slots
-        self.started_at = now
-        self.session: int | None = None  # None until it has collected.
-        self.has_slots = False  # All earlier claims on them have ended.
-        self.used = False  # It has been given a test.
-        self.running = 0  # How many tests it has now.
-        self.module: str | None = None  # That of its last test.
+
+class Demand(NamedTuple):
+    """The work that waits for one kind of world."""
+
+    tests: int
+    fresh: int  # Of those, how many need a world that has run nothing.
+    parallelism: int  # How many could run at once.
+    seconds: float | None  # For all of them. None if there is nothing to go by.
+
+
+class WorldLimits(NamedTuple):
+    """0 is no limit."""
+
+    at_work: int  # --worlds
+    steps: int = 0  # The site's limits, which count worlds that start or end too.
+    steps_on_node: int = 0
 
 
 class LaunchRateLimiter:
@@ -63,252 +63,207 @@ class LaunchRateLimiter:
         return max(0.0, self._next - now)
 
 
-class _Demand:
-    """The waiting tests of one kind, and the worlds that will take them."""
-
-    def __init__(self) -> None:
-        self.queues: dict[int, Queue] = {}  # By session.
-        self.worlds: set[ScheduledWorld] = set()
-        self.busy: set[ScheduledWorld] = set()
-        self.unused: set[ScheduledWorld] = set()
-        self.slots_not_offered: set[ScheduledWorld] = set()  # At work, and no next world may claim their slots yet.
-        self.seconds_seen = 0.0
-        self.tests_seen = 0
-
-    @property
-    def waiting(self) -> int:
-        return sum(map(len, self.queues.values()))
-
-    def seconds_left(self) -> float | None:
-        """How much work is left for each of its worlds. None if there is nothing to go by."""
-        unknown = sum(queue.unknown for queue in self.queues.values())
-        if unknown and not self.tests_seen:
-            return None
-        known = sum(queue.known_seconds for queue in self.queues.values())
-        guessed = unknown * self.seconds_seen / self.tests_seen if unknown else 0.0
-        return (known + guessed) / max(1, len(self.worlds))
-
-
 class Scheduler:
-    """Maps slots, worlds and waiting tests to decisions. One world at a time is `limit` 1."""
+    """Owns the worlds' states and the slot table. The dispatcher calls it; one world at a time is just a limit of 1."""
 
-    def __init__(self, hosts: Sequence[str], limit: int) -> None:
-        """`hosts` has the node of each slot. A `limit` of 0 is as many worlds as fit."""
-        self.hosts = hosts
-        self._limit = limit or len(hosts)
-        self._in_order = limit == 1
-        self._claims: list[list[ScheduledWorld]] = [[] for _ in hosts]  # On each slot, the oldest first.
-        self._free = set(range(len(hosts)))  # No world is going to run more tests there.
-        self._soon_free: set[int] = set()  # Offered by a world that is near its end.
-        self._demands: dict[WorldKind, _Demand] = {}
-        self._by_priority: list[WorldKind] = []
-        self._waiting_for_slots: dict[ScheduledWorld, None] = {}  # Oldest first.
-        self._worlds_with_slots = 0
-        self._not_finishing: set[ScheduledWorld] = set()  # Worlds that are not near their end.
-        self._locks: set[str] = set()
-        self._last_session = 0
+    def __init__(self, layout: Layout, limits: WorldLimits) -> None:
+        self.layout = layout
+        self.one_at_a_time = limits.at_work == 1
+        self._limits = limits._replace(at_work=limits.at_work or len(layout))
+        self.slots = SlotTable(layout, self._limits.at_work)
+        self._states: dict[WorldId, WorldState] = {}  # Of all that are not gone.
+        self._numbers = itertools.count()
+        self._launched_at: dict[WorldId, float] = {}  # Until it has first collected.
         self._start_cost: float | None = None  # The quickest start so far, in seconds.
+        # Indexes into the states, by kind, so that no decision looks at every world.
+        self._takers: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # They will take more tests.
+        self._unused: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # Of those, the ones that have had none.
+        self._to_offer: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # Used, and their slots not offered.
 
-    @property
-    def waiting(self) -> int:
-        return sum(demand.waiting for demand in self._demands.values())
+    def state_of(self, world: WorldId) -> WorldState:
+        return self._states.get(world, WorldState.GONE)
 
-    def add(self, session: int, cases: Iterable[Case]) -> None:
-        self._last_session = session
-        by_kind: dict[WorldKind, list[Case]] = {}
-        for case in cases:
-            by_kind.setdefault(WorldKind(case.ranks, case.isolate), []).append(case)
-        for kind, tests in by_kind.items():
-            self._demand(kind).queues[session] = Queue(tests, self._in_order)
+    def in_state(self, *states: WorldState) -> list[WorldId]:
+        return [world for world, state in self._states.items() if state in states]
 
-    def _demand(self, kind: WorldKind) -> _Demand:
-        if kind not in self._demands:
-            self._demands[kind] = _Demand()
-            # Large tests first, so that small ones fill the gaps. With one world there are no gaps.
-            self._by_priority = sorted(self._demands, key=lambda kind: kind.isolated)
-            if not self._in_order:
-                self._by_priority.sort(key=lambda kind: -kind.size)
-        return self._demands[kind]
+    def takers(self, kind: WorldKind) -> int:
+        return len(self._takers[kind])
 
-    def clear(self, kind: WorldKind | None = None, from_session: int = 0) -> None:
-        """Drop the waiting tests: of one kind or of all, in this session and later ones."""
-        demands = [self._demands[kind]] if kind else self._demands.values()
-        for demand in demands:
-            demand.queues = {session: queue for session, queue in demand.queues.items() if session < from_session}
+    def move(self, world: WorldId, state: WorldState, now: float) -> None:
+        """The only place where a world's state changes."""
+        before = self._states[world]
+        if state is before:
+            return
+        assert state is WorldState.DRAINING or state in _TRANSITIONS[before], (before, state)
+        self._states[world] = state
+        match state:
+            case WorldState.STARTING:
+                self.slots.claim(world)
+                self._takers[world.kind].add(world)
+                self._unused[world.kind].add(world)
+            case WorldState.COLLECTING if before is WorldState.DRAINING and not world.kind.isolated:
+                self._takers[world.kind].add(world)
+            case WorldState.WAITING:
+                if (launched := self._launched_at.pop(world, None)) is not None:
+                    self._start_cost = min(self._start_cost or float("inf"), now - launched)
+                if self.slots.holds(world):
+                    self.move(world, WorldState.RUNNING, now)
+            case WorldState.DRAINING:
+                for index in (self._takers, self._unused, self._to_offer):
+                    index[world.kind].discard(world)
+                self.slots.offer(world, done=True)
+            case WorldState.GONE:
+                del self._states[world]
+                self.release(world, now)
 
-    def initial_worlds(self, size: int, most: int, now: float) -> list[ScheduledWorld]:
-        """Start worlds of a guessed size, to collect a suite that is not known yet."""
-        count = min(most, self._limit, len(self._free) // size)
-        return [self._add_world(WorldKind(size), self._spread(self._free, size), now) for _ in range(count)]
+    def release(self, world: WorldId, now: float) -> None:
+        """Call this once nothing of a world's tests runs any more, which may be before it is gone."""
+        for successor in self.slots.release(world, now):
+            if self._states[successor] is WorldState.WAITING:
+                self.move(successor, WorldState.RUNNING, now)
 
-    def worlds_to_start(self, now: float) -> list[ScheduledWorld]:
-        for demand in self._demands.values():
-            if demand.slots_not_offered and self._is_near_its_end(demand):
-                self._offer_slots(demand)
-        if not (self._free or self._soon_free):
-            return []
-        worlds = []
-        for kind in self._by_priority:
-            while self._needs_another_world(kind) and (slots := self._slots_for(kind)):
-                worlds.append(self._add_world(kind, slots, now))
+    def on_test_given(self, world: WorldId) -> None:
+        kind = world.kind
+        if world in self._unused[kind]:
+            self._unused[kind].remove(world)
+            if kind.isolated:
+                self._takers[kind].remove(world)
+            if not kind.alone or kind.wide:  # Even a next world's imports would be a neighbour.
+                self._to_offer[kind].add(world)
+
+    def guess(self, kind: WorldKind, most: int, now: float) -> list[WorldId]:
+        """Start worlds for tests that are not known yet."""
+        worlds: list[WorldId] = []
+        while (
+            len(worlds) < most
+            and self._has_room()
+            and (place := self.layout.place(kind, self._usable(self.slots.free)))
+        ):
+            worlds.append(self._start(kind, place, now))
         return worlds
 
-    def _is_near_its_end(self, demand: _Demand) -> bool:
+    def worlds_to_start(self, demands: Mapping[WorldKind, Demand], now: float) -> list[WorldId]:
+        """`demands` has each kind that has work, in the suite's order. A spare that is put to use is not returned."""
+        for kind, worlds in self._to_offer.items():
+            if worlds and (kind.isolated or self._is_near_its_end(kind, demands.get(kind))):
+                while worlds:
+                    self.slots.offer(worlds.pop(), done=False)
+        if not (self.slots.free or self.slots.soon_free):
+            return []
+        started = []
+        for kind in self._by_priority(demands):
+            while self._needs_another_world(kind, demands[kind]):
+                if spare := self._usable_spare(kind):
+                    self.move(spare, WorldState.STARTING, now)
+                elif self._has_room() and (place := self._place_for(kind, demands[kind])):
+                    started.append(self._start(kind, place, now))
+                else:
+                    break
+        return started
+
+    def spares_to_start(self, demands: Mapping[WorldKind, Demand]) -> list[WorldId]:
+        """One for each world at work that has tests left, and with one world at a time, one for the next kind."""
+        if self._limits.steps or self._limits.steps_on_node:
+            return []
+        at_work = self.in_state(WorldState.RUNNING)
+        wanted = [(world.kind, world.place) for world in at_work if world.kind in demands and not world.kind.alone]
+        if self.one_at_a_time and at_work:
+            following = next((kind for kind in self._by_priority(demands) if not self._takers[kind]), None)
+            if following and (place := self.layout.place(following, range(len(self.layout)))):
+                wanted.append((following, place))
+        present = {(world.kind, world.place) for world in self.in_state(WorldState.SPARE, WorldState.STARTING)}
+        return [self._add(kind, place) for kind, place in dict.fromkeys(wanted) if (kind, place) not in present]
+
+    def _by_priority(self, demands: Mapping[WorldKind, Demand]) -> list[WorldKind]:
+        """Large tests first, so that small ones fill the gaps. With one world there are no gaps."""
+        kinds = sorted(demands, key=lambda kind: kind.isolated)
+        if not self.one_at_a_time:
+            kinds.sort(key=self._slots_taken_by, reverse=True)
+        return kinds
+
+    def _slots_taken_by(self, kind: WorldKind) -> float:
+        shape, layout = kind.shape, self.layout
+        slots = shape.ranks * max(shape.slots, shape.gpus * layout.most_slots / (layout.most_gpus or 1))
+        return max(slots, layout.most_slots) if kind.alone else slots
+
+    def _seconds_left(self, kind: WorldKind, demand: Demand) -> float | None:
+        return None if demand.seconds is None else demand.seconds / max(1, self.takers(kind))
+
+    def _is_near_its_end(self, kind: WorldKind, demand: Demand | None) -> bool:
         """Whether the worlds that are to follow must start now, to be up in time."""
-        if self._in_order:  # Start no other kind early: a replacement for this world would queue behind it.
-            return not demand.waiting
-        if demand.waiting <= len(demand.worlds):
+        if not demand:
             return True
-        left = demand.seconds_left()
-        return left is not None and left <= 2 * (self._start_cost or 0) + len(self.hosts) / STEPS_A_SECOND
-
-    def _offer_slots(self, demand: _Demand) -> None:
-        for world in demand.slots_not_offered:
-            self._not_finishing.discard(world)
-            self._soon_free.update(slot for slot in world.slots if self._claims[slot][-1] is world)
-        demand.slots_not_offered.clear()
-
-    def _needs_fresh_world(self, demand: _Demand) -> bool:
-        return sum(len(queue.fresh) for queue in demand.queues.values()) > len(demand.unused)
-
-    def _needs_another_world(self, kind: WorldKind) -> bool:
-        demand = self._demands[kind]
-        if len(self._not_finishing) >= self._limit or not demand.waiting:
+        if self.one_at_a_time:  # Start no other kind early: a replacement for this world would queue behind it.
             return False
-        if not demand.worlds or self._needs_fresh_world(demand):
+        left = self._seconds_left(kind, demand)
+        if demand.tests <= self.takers(kind):
             return True
-        parallelism = sum(queue.parallelism for queue in demand.queues.values())
+        return left is not None and left <= 2 * (self._start_cost or 0) + len(self.layout) / STEPS_A_SECOND
+
+    def _needs_another_world(self, kind: WorldKind, demand: Demand) -> bool:
+        takers, unused = self.takers(kind), len(self._unused[kind])
+        if self.slots.staying >= self._limits.at_work:
+            return False
+        if not takers or demand.fresh > unused:
+            return True
         # A world that runs a test with a lock will be there to take the next with that lock.
-        available = len(demand.worlds) - len(demand.busy) + min(len(self._locks), len(demand.busy))
-        if len(demand.worlds) >= self._limit or parallelism <= available:
+        available = unused + min(len(self.slots.locks), takers - unused)
+        if takers >= self._limits.at_work or demand.parallelism <= available:
             return False
         # A start is the cost to avoid: the worlds at hand may be through before another is up.
-        left = demand.seconds_left()
+        left = self._seconds_left(kind, demand)
         return left is None or left > (self._start_cost or 0)
 
-    def _slots_for(self, kind: WorldKind) -> tuple[int, ...]:
-        if len(self._free) >= kind.size:
-            return self._spread(self._free, kind.size)
-        demand, soon_free = self._demands[kind], self._soon_free
-        if len(self._free) + len(soon_free) < kind.size:
-            return ()
-        if not self._needs_fresh_world(demand):  # It would only wait for a world that takes the same tests.
-            if demand.worlds and self._is_near_its_end(demand):
-                return ()
-            soon_free = {slot for slot in soon_free if self._claims[slot][-1].kind != kind}
-        # Slots that are free now are left to smaller tests, as far as can be.
-        missing = max(0, kind.size - len(soon_free))
-        if missing > len(self._free):
-            return ()
-        return tuple(sorted(self._spread(soon_free, kind.size - missing) + self._spread(self._free, missing)))
+    def _usable_spare(self, kind: WorldKind) -> WorldId | None:
+        available = self.slots.free | self.slots.soon_free if self.one_at_a_time else self.slots.free
+        spares = self.in_state(WorldState.SPARE) if available else []
+        return next((spare for spare in spares if spare.kind == kind and available.issuperset(spare.place.held)), None)
 
-    def _spread(self, slots: Iterable[int], size: int) -> tuple[int, ...]:
-        """Pick `size` slots: one of each node in turn, the nodes with the most room first."""
-        by_node: dict[str, list[int]] = {}
-        for slot in sorted(slots):
-            by_node.setdefault(self.hosts[slot], []).append(slot)
-        roomiest = sorted(by_node.values(), key=len, reverse=True)[:size]
-        turns = sorted((turn, order, slot) for order, own in enumerate(roomiest) for turn, slot in enumerate(own))
-        return tuple(sorted(slot for _, _, slot in turns[:size]))
+    def _place_for(self, kind: WorldKind, demand: Demand) -> Place | None:
+        free, soon_free = self._usable(self.slots.free), self._usable(self.slots.soon_free)
+        if place := self.layout.place(kind, free):
+            return place
+        if demand.fresh <= len(self._unused[kind]):  # It would only wait for a world that takes the same tests.
+            if self.takers(kind) and self._is_near_its_end(kind, demand):
+                return None
+            soon_free = {slot for slot in soon_free if self.slots.last_claim(slot).kind != kind}
+        # Slots that are free now are left to smaller tests, if that can be.
+        return self.layout.place(kind, soon_free) or self.layout.place(kind, soon_free | free)
 
-    def _add_world(self, kind: WorldKind, slots: tuple[int, ...], now: float) -> ScheduledWorld:
-        world, demand = ScheduledWorld(kind, slots, now), self._demand(kind)
-        for slot in slots:
-            self._claims[slot].append(world)
-        self._free.difference_update(slots)
-        self._soon_free.difference_update(slots)
-        for group in (demand.worlds, demand.unused, self._not_finishing):
-            group.add(world)
-        self._waiting_for_slots[world] = None
-        self._grant_slots([world])
+    def _has_room(self) -> bool:
+        within_steps = not self._limits.steps or len(self._states) < self._limits.steps
+        return within_steps and self.slots.staying < self._limits.at_work
+
+    def _usable(self, slots: set[int]) -> set[int]:
+        """Those on nodes that can take another step."""
+        if not self._limits.steps_on_node:
+            return slots
+        hosts = self.layout.hosts
+        steps = Counter(node for world in self._states for node in {hosts[own[0]] for own in world.place.ranks})
+        return {slot for slot in slots if steps[hosts[slot]] < self._limits.steps_on_node}
+
+    def _start(self, kind: WorldKind, place: Place, now: float) -> WorldId:
+        world = self._add(kind, place)
+        self._launched_at[world] = now
+        self.move(world, WorldState.STARTING, now)
         return world
 
-    def _grant_slots(self, worlds: Iterable[ScheduledWorld]) -> None:
-        for world in worlds:
-            if self._worlds_with_slots < self._limit and all(self._claims[slot][0] is world for slot in world.slots):
-                del self._waiting_for_slots[world]
-                world.has_slots = True
-                self._worlds_with_slots += 1
+    def _add(self, kind: WorldKind, place: Place) -> WorldId:
+        confined = not (self.one_at_a_time and kind.shape.is_plain)
+        narrow = confined and self.layout.is_narrow(kind, place)
+        world = WorldId(next(self._numbers), kind, place, self._worker_number(place), narrow)
+        self._states[world] = WorldState.SPARE
+        return world
 
-    def collected(self, world: ScheduledWorld, session: int, now: float) -> None:
-        if world.session is None:
-            self._start_cost = min(self._start_cost or float("inf"), now - world.started_at)
-        world.session = session
-        if not (world.kind.isolated and world.used):
-            self._demands[world.kind].worlds.add(world)  # A script has a further session.
-
-    def next_test(self, world: ScheduledWorld) -> Case | NoTest:
-        demand = self._demands[world.kind]
-        queue = demand.queues.get(world.session or 0)
-        if not queue or (world.used and len(queue) == len(queue.fresh)) or world not in demand.worlds:
-            return NoTest.FINISH
-        if not world.has_slots:
-            return NoTest.WAIT
-        long = queue.known_seconds / (2 * len(demand.worlds))
-        case = queue.take(world.module, not world.used, self._locks, long)
-        if not case:  # All that is left waits for a lock. Other worlds of this kind may be enough for that.
-            return NoTest.FINISH if len(demand.worlds) > queue.parallelism and not queue.fresh else NoTest.WAIT
-        if case.lock and not self._in_order:
-            self._locks.add(case.lock)
-        if not world.used:
-            world.used = True
-            demand.unused.discard(world)
-            demand.slots_not_offered.add(world)
-        if world.kind.isolated:
-            self._offer_slots(demand)
-            demand.worlds.discard(world)
-        else:
-            demand.busy.add(world)
-        world.module = queue.module_of(case)
-        world.running += 1
-        return case
-
-    def likely_next(self, world: ScheduledWorld) -> Case | None:
-        queue = self._demands[world.kind].queues.get(world.session or 0)
-        return queue.likely_next(world.module or "") if queue else None
-
-    def test_ended(self, world: ScheduledWorld, case: Case, seconds: float | None = None) -> None:
-        """`seconds` is None for a try that tells nothing of how long tests take."""
-        demand = self._demands[world.kind]
-        self._locks.discard(case.lock)
-        world.running -= 1
-        if not world.running:
-            demand.busy.discard(world)
-        if seconds is not None:
-            demand.seconds_seen += seconds
-            demand.tests_seen += 1
-
-    def put_back(self, case: Case, fresh: bool) -> None:
-        queues = self._demands[WorldKind(case.ranks, case.isolate)].queues
-        queues.setdefault(case.session, Queue((), self._in_order)).put_back(case, fresh)
-
-    def session_ended(self, world: ScheduledWorld) -> None:
-        if world.session == self._last_session:
-            self.stop_assigning(world)
-
-    def stop_assigning(self, world: ScheduledWorld) -> None:
-        """The world takes no more tests. The next may start, and gets the slots once this one has ended."""
-        demand = self._demands[world.kind]
-        for group in (demand.worlds, demand.busy, demand.unused, demand.slots_not_offered, self._not_finishing):
-            group.discard(world)
-        for slot in world.slots:
-            staying = [
-                other for other in self._claims[slot] if other in self._demands[other.kind].worlds or other.running
-            ]
-            if not staying:
-                self._free.add(slot)
-                self._soon_free.discard(slot)
-            elif staying[-1] not in self._not_finishing:
-                self._soon_free.add(slot)
-
-    def release_slots(self, world: ScheduledWorld) -> None:
-        """The world's slots go to the next claims on them."""
-        if world not in self._claims[world.slots[0]]:
-            return
-        for slot in world.slots:
-            self._claims[slot].remove(world)
-        self.stop_assigning(world)
-        self._waiting_for_slots.pop(world, None)
-        if world.has_slots:
-            self._worlds_with_slots -= 1
-        self._grant_slots(list(self._waiting_for_slots))
+    def _worker_number(self, place: Place) -> int:
+        """Worlds that have a slot in common never run tests at once, so they may have the same number."""
+        held = set(place.held)
+        beside = {
+            slot for machine in {self.layout.machines[own] for own in held} for slot in self.layout.slots_on[machine]
+        }
+        taken = {
+            other.worker
+            for other in self._states
+            if not beside.isdisjoint(other.place.held) and held.isdisjoint(other.place.held)
+        }
+        return next(number for number in itertools.count() if number not in taken)

@@ -16,7 +16,7 @@ from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.clock import NEVER
 from slurm_launch.supervisor.cluster.evidence import examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
-from slurm_launch.supervisor.diagnosis.blame import ending_without_tests
+from slurm_launch.supervisor.diagnosis.blame import FailedTry, ending_without_tests
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.services.probes import Probe, make_probe
 from slurm_launch.supervisor.steps.manager import StepManager
@@ -35,6 +35,10 @@ class Services:
         self._watcher = watcher
         self._ready = {role.name: asyncio.Event() for role in attempt.spec.services}
         self._steps: list[Step] = []  # In the order of their start.
+
+    @property
+    def nodes(self) -> set[str]:
+        return {node for step in self._steps for node in step.hosts}
 
     async def watch(self) -> None:
         await first_to_end(for_ever(), *map(self._run_service, self._attempt.spec.services))
@@ -77,19 +81,21 @@ class Services:
             await asyncio.sleep(min(1.0, max(0.05, waited / 50)))
 
     async def _watch_for_exit(self, step: Step) -> None:
-        await self._attempt.clock.until(lambda: step.down, step.changes)
+        await self._attempt.clock.until(lambda: step.ends.down, step.changes)
         await self.end_attempt_if_any_ended()
 
     async def end_attempt_if_any_ended(self) -> None:
-        step = next((step for step in self._steps if step.down), None)
+        step = next((step for step in self._steps if step.ends.down), None)
         if not step:
             return
-        rank = next(iter(step.exits or step.lost))
+        rank = next(iter(step.ends.exits or step.ends.lost))
         incident, fate = Incident(Cause.CONNECTION_LOST, Stage.TESTING, rank), "was killed with its parent"
-        if exited := step.exits.get(rank):
+        if exited := step.ends.exits.get(rank):
             incident, fate = incident._replace(cause=Cause.EXITED, code=exited.code), describe_exit(exited.code)
         diagnosis, cluster = await examine(self._attempt, self._watcher, step, incident, NEVER)
-        if ending := ending_without_tests(cluster, diagnosis.evidence.external_kill):
+        if ending := ending_without_tests(
+            cluster, FailedTry(self._attempt.allocation.nodes, diagnosis.evidence.external_kill)
+        ):
             raise EndAttempt(ending)
         if diagnosis.evidence.out_of_memory:
             fate = "ran out of memory, and the kernel killed it"
@@ -97,7 +103,9 @@ class Services:
 
     async def _fail(self, step: Step, rank: int, what: str) -> NoReturn:
         log = self._attempt.run.rank_log(step.name, rank)
-        output = step.exits[rank].snapshot.output if rank in step.exits else await in_thread(partial(tail, log))
+        output = (
+            step.ends.exits[rank].snapshot.output if rank in step.ends.exits else await in_thread(partial(tail, log))
+        )
         finding = Finding(f"the end of {log.relative_to(self._attempt.run.path)}", output)
         raise EndAttempt(Concluded(Outcome.FAILED, f"service {step.request.role.name} {what}", (finding,)))
 
@@ -123,4 +131,4 @@ class Services:
 
 
 def _has_stopped(step: Step) -> bool:
-    return len(step.without_processes | step.lost.keys()) == len(step.peers)
+    return len(step.ends.without_processes | step.ends.lost.keys()) == len(step.links)

@@ -1,6 +1,7 @@
 """From a step's request to its file and its srun."""
 
 import os
+import zlib
 
 from slurm_launch.backends.base import LaunchRequest
 from slurm_launch.core.codec import encode
@@ -11,6 +12,9 @@ from slurm_launch.core.step import Address, PytestSpec, StepSpec
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.steps.placement import Placement
 from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
+
+# MASTER_PORTs lie below the kernel's own ports and torch's 29500. Each run has a block, to differ from others.
+_FIRST_PORT, _PORTS_IN_A_BLOCK, _BLOCKS = 10000, 100, 90
 
 
 class StepLauncher:
@@ -31,20 +35,34 @@ class StepLauncher:
         except FileNotFoundError as error:
             raise UsageError(f"cannot run {error.filename} on {os.uname().nodename}: it is not on PATH") from None
 
-    def _confined_slots(self, request: StepRequest) -> tuple[int, ...]:
-        """A world that runs alone may use all of the role's CPUs and GPUs."""
-        return request.slots if self._attempt.options.side_by_side else ()
+    def _is_confined(self, request: StepRequest) -> bool:
+        """An ordinary world that runs alone may use all of the role's CPUs and GPUs."""
+        world = request.world
+        return bool(world and (self._attempt.options.side_by_side or not world.kind.shape.is_plain))
+
+    def _neighbourly_env(self, request: StepRequest) -> dict[str, str]:
+        """The variables by which suites already keep their ports apart."""
+        worker, info = request.world.worker if request.world else 0, self._attempt.ledger.info
+        port = _FIRST_PORT + _PORTS_IN_A_BLOCK * (zlib.crc32(info.id.encode()) % _BLOCKS)
+        users = dict(request.role.options.env).get("MASTER_PORT", os.environ.get("MASTER_PORT", ""))
+        port = (int(users) if users.isdecimal() else port) + worker
+        return {"MASTER_PORT": str(port), "PET_MASTER_PORT": str(port), "PYTEST_XDIST_WORKER": f"gw{worker}"}
 
     def _spec(self, name: str, request: StepRequest) -> StepSpec:
         attempt, run, role, fill_in = self._attempt, self._attempt.run, request.role, self.placement.fill_in
         info, options, allocation = attempt.ledger.info, role.options, attempt.allocation
-        raw_options = dict(role.raw_options, env=[f"{key}={fill_in(value)}" for key, value in options.env])
+        variables = {key: fill_in(value) for key, value in options.env}
+        if request.purpose is Purpose.PYTEST and attempt.options.side_by_side:
+            variables |= self._neighbourly_env(request)
+        raw_options = dict(role.raw_options, env=[f"{key}={value}" for key, value in variables.items()])
         if options.prepare:
             raw_options[RoleOptions.prepare.key] = fill_in(options.prepare)
         env = {"PYTHONHASHSEED": str(info.hash_seed), "PYTHONUNBUFFERED": "1"}
-        slots = self._confined_slots(request)
-        if slots and (cpus := options.cpus_per_task or allocation.cpus_per_task):
-            env["SLURM_CPUS_PER_TASK"] = str(cpus)  # srun was not told, since we bind the ranks.
+        world = request.world if self._is_confined(request) else None
+        if world and (cpus := options.cpus_per_task or allocation.cpus_per_task):
+            env["SLURM_CPUS_PER_TASK"] = str(
+                cpus * len(world.place.ranks[0])
+            )  # srun was not told, since we bind the ranks.
         return StepSpec(
             name=name,
             job_key=f"{info.id.rpartition('-')[2]}-{attempt.name}",
@@ -61,9 +79,9 @@ class StepLauncher:
             env=env,
             rank_log=str(run.rank_log(name, "{}")),
             barrier=str(run.barriers / name),
-            pytest=self._pytest_spec(request) if request.purpose is Purpose.PYTEST else None,
-            stack_hook=str(run.stack_hook) if request.purpose is Purpose.COMMAND else "",
-            shares=self.placement.shares(role, slots, request.pool, allocation.one_machine, allocation.gpus_per_task),
+            pytest=self._pytest_spec(request) if request.purpose in (Purpose.PYTEST, Purpose.UNDECIDED) else None,
+            stack_hook=str(run.stack_hook) if request.purpose in (Purpose.COMMAND, Purpose.UNDECIDED) else "",
+            shares=self.placement.shares(role, world, request.pool, allocation.one_machine, allocation.gpus_per_task),
             node_check=attempt.options.node_check or "",
             artifacts=attempt.options.artifacts,
             artifacts_dir=str(run.artifacts),
@@ -80,6 +98,7 @@ class StepLauncher:
             seed=attempt.ledger.info.hash_seed,
             first=request.first,
             prestarted=request.prestarted,
+            preload=request.preload,
             side_by_side=attempt.options.side_by_side,
             tmp_in_scratch=wants_scratch and bool(options.wrapper or options.container_image),
         )
@@ -103,6 +122,6 @@ class StepLauncher:
             mounts=tuple(dict.fromkeys((self._attempt.ledger.info.directory, str(run.path), self.node_root))),
             node_root=self.node_root if options.container_image else "",
             container_step=self.containers.get(options.container_image or "", ""),
-            all_cpus=bool(self._confined_slots(request)),
-            all_gpus=bool(self._confined_slots(request) or self.placement.own_gpus(request.role)),
+            all_cpus=self._is_confined(request),
+            all_gpus=bool(self._is_confined(request) or self.placement.own_gpus(request.role)),
         )

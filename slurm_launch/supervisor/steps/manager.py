@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 
 from slurm_launch.core import protocol
@@ -13,9 +14,9 @@ from slurm_launch.core.options import Trait
 from slurm_launch.core.outcome import InstallError, LaunchError, Outcome, UsageError
 from slurm_launch.core.processes import describe_exit
 from slurm_launch.core.run_options import RoleOptions
-from slurm_launch.rundir.events import GpusFound, NodePhase, StepPhase
+from slurm_launch.rundir.events import Concluded, GpusFound, NodePhase, StepPhase
 from slurm_launch.rundir.spec import Role
-from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.steps.launch import StepLauncher
 from slurm_launch.supervisor.steps.port import Peer
@@ -26,6 +27,7 @@ from slurm_launch.supervisor.tasks import Notifier, in_thread
 _MIN_START_TIMEOUT = 60.0
 _AGENTS_START_TIMEOUT = 600.0
 _END_TIMEOUT = 2.0
+_DEATH_TIMEOUT = 120.0  # A killed process may take long to give back its memory or its GPU.
 _LAST_OUTPUT_TIMEOUT = 1.0
 _RETRY_DELAY = 2.0
 _LOG_INTERVAL = 0.5
@@ -47,6 +49,7 @@ class StepManager:
         self._numbers = itertools.count()
         self._failures = StartFailures(attempt.run, attempt.warn, attempt.clock.now)
         self._agents_ready = asyncio.Event()
+        self._gpus: Mapping[str, int] = {}
         self._unpacking: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._ended: list[Step] = []  # Those whose srun has yet to exit.
         self._launcher_exits = Notifier()
@@ -71,10 +74,15 @@ class StepManager:
             StepRequest(Purpose.AGENTS, Role("agents", (), raw_options), self._attempt.allocation.nodes)
         )
         self.launcher.node_root = step.hellos[0].root
-        seen = {hello.node: len(hello.gpus) for hello in step.hellos.values() if hello.gpus}
-        if gpus := self._attempt.allocation.counted_gpus or seen:
-            self._attempt.record(GpusFound(gpus))
+        seen = {hello.node: len(hello.gpus) for hello in step.hellos if hello.gpus}
+        self._gpus = self._attempt.allocation.counted_gpus or seen
+        if self._gpus:
+            self._attempt.record(GpusFound(self._gpus))
         self._agents_ready.set()
+
+    async def gpus_by_node(self) -> Mapping[str, int]:
+        await self._agents_ready.wait()
+        return self._gpus
 
     async def start(self, request: StepRequest) -> Step:
         """Returns once every rank has passed the barrier."""
@@ -135,8 +143,8 @@ class StepManager:
         deadline = self._clock.now() + limit
 
         def settled() -> bool:
-            if step.hellos:
-                self._check_file_limit(next(iter(step.hellos.values())).size)
+            if step.links:
+                self._check_file_limit(next(iter(step.links.values()))[0].size)
             return bool(step.hosts) or step.failed_to_start
 
         while not await self._clock.until(settled, step.changes, _LOG_INTERVAL):
@@ -159,46 +167,58 @@ class StepManager:
         """Find out why a step has not started. Returns only if it is worth starting again."""
         await self._clock.until(lambda: step.launcher_status() is not None, step.changes, _LAST_OUTPUT_TIMEOUT)
         output = await self._srun_output(step)
-        if not step.peers and self._failures.is_transient(step, output):
+        if not step.links and self._failures.is_transient(step, output):
             self._attempt.debug(f"{step.name}: refused for now: {output}")
             return
         await self._watcher.end_attempt_if_cluster_fault(suspicious=True)
-        if error := step.fatal_error:
+        if error := step.ends.fatal_error:
             raise LaunchError(error.outcome, error.text, error.fault)
         if expired_limit is not None:
-            nodes = name_some(step.hellos[rank].node for rank in sorted(step.hellos)) or "no node"
+            nodes = name_some(hello.node for hello in step.hellos) or "no node"
             raise LaunchError(
                 Outcome.BARRIER_FAILED,
                 f"step {step.name} did not start within {format_duration(expired_limit)}; "
-                f"{len(step.peers)} ranks have connected, from {nodes}\n{output}",
+                f"{len(step.links)} ranks have connected, from {nodes}\n{output}",
             )
-        exited_early = step.exits.keys() - step.released
-        if exited_early and not (step.signalled or step.lost):
+        exited_early = step.ends.exits.keys() - step.released
+        if exited_early and not (step.signalled or step.ends.lost):
             rank = min(exited_early)
-            text = f"{step.name_of(rank)} {describe_exit(step.exits[rank].code)} before its command"
-            raise InstallError(f"{text}\n{step.exits[rank].snapshot.output}")
+            text = f"{step.name_of(rank)} {describe_exit(step.ends.exits[rank].code)} before its command"
+            raise InstallError(f"{text}\n{step.ends.exits[rank].snapshot.output}")
         if not self._failures.was_killed(step, output):
             raise self._failures.error(step, output)
         self._attempt.debug(f"{step.name}: killed from outside while it started")
 
-    async def end(self, step: Step, timeout: float = _END_TIMEOUT) -> None:
-        """Returns once the ranks' processes are gone. srun takes longer, and is not waited for."""
-        step.fatal_error = None
+    async def end(self, step: Step, timeout: float = _END_TIMEOUT, death_timeout: float = _END_TIMEOUT) -> list[str]:
+        """Returns the nodes on which its processes are not known to be gone in time. srun is not waited for."""
+        ends = step.ends
+        ends.fatal_error = None
         step.send(protocol.End())
         obeyed = False
         if step.hosts:
-            obeyed = await self._clock.until(lambda: len(step.lost) == len(step.hosts), step.changes, timeout)
+            obeyed = await self._clock.until(lambda: len(ends.lost) == len(step.hosts), step.changes, timeout)
         if not obeyed:
             step.end_launchers()
-        for peer in step.peers.values():
+        for _, peer in step.links.values():
             peer.drop()  # A parent that loses its connection ends its rank.
+        orphans = not step.is_internal and len(ends.without_processes) < len(step.links)
+        uncleared = await self._watcher.agents.clear(step, orphans, death_timeout)
         if not step.is_internal:
             for node in dict.fromkeys(step.hosts):
                 self._attempt.record(NodePhase(step.name, node, StepPhase.ENDED))
         self._attempt.debug(f"{step.name}: ended")
         self.live.pop(step.name, None)
-        self._watcher.agents.forget(step)
         self._ended = [other for other in (*self._ended, step) if other.launcher_status() is None]
+        return uncleared
+
+    async def end_and_wait_until_gone(self, step: Step) -> None:
+        """For a step whose slots go to another. A parent that does not answer is left to its node's agent."""
+        if nodes := await self.end(step, death_timeout=_DEATH_TIMEOUT):
+            reason = f"processes of step {step.name} on {name_some(nodes)} could not be killed"
+            raise EndAttempt(Concluded(Outcome.INFRASTRUCTURE, reason, retry=True, dead_nodes=tuple(nodes)))
+
+    async def end_all(self, *purposes: Purpose) -> None:
+        await asyncio.gather(*(self.end(step) for step in list(self.live.values()) if step.request.purpose in purposes))
 
     async def wait_for_launchers(self, timeout: float) -> None:
         """Wait until the srun of each step that has ended has exited. After the timeout, terminate it."""

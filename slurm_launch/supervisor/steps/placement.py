@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from slurm_launch.core.step import Share
 from slurm_launch.rundir.spec import Role, Spec
+from slurm_launch.supervisor.scheduling.slots import WorldId
 
 
 class Placement:
@@ -38,26 +39,32 @@ class Placement:
         return int(wanted.rpartition(":")[2]) if wanted and role.first_gpus and self._addresses else 0
 
     def shares(
-        self, role: Role, slots: Sequence[int], pool: Sequence[str], one_machine: bool, gpus_per_task: bool
+        self, role: Role, world: WorldId | None, pool: Sequence[str], one_machine: bool, gpus_per_task: bool
     ) -> tuple[Share, ...]:
-        """`slots` are empty for a step that is not kept to a part of the role's CPUs and GPUs."""
+        """`world` is None for a step that is not kept to a part of the role's CPUs and GPUs."""
         gpu_count = self.own_gpus(role)
-        if not (slots or gpu_count):
-            return ()
-        machines = ["" if one_machine else node for node in pool]
+        first_gpus = {node: role.first_gpus[self._positions[node]] for node in self.nodes_of(role)} if gpu_count else {}
+        if not world or world.kind.wide:
+            return tuple(Share(node, first, gpu_count) for node, first in first_gpus.items())
         slot_counts: Counter[str] = Counter()
         index_on_machine = []
-        for machine in machines:
+        for machine in ("" if one_machine else node for node in pool):
             index_on_machine.append(slot_counts[machine])
             slot_counts[machine] += 1
-        by_node: dict[str, list[int]] = {} if slots else {node: [] for node in self.nodes_of(role)}
-        for slot in slots:
-            by_node.setdefault(pool[slot], []).append(index_on_machine[slot])
-        shares = []
-        for node, indices in by_node.items():
-            first_gpu = role.first_gpus[self._positions[node]] if gpu_count else 0
-            slot_count = slot_counts["" if one_machine else node]
-            shares.append(
-                Share(node, first_gpu, gpu_count, tuple((index,) for index in indices), slot_count, gpus_per_task)
+        by_node: dict[str, list[tuple[int, ...]]] = {}
+        for slots in world.place.ranks:
+            by_node.setdefault(pool[slots[0]], []).append(tuple(index_on_machine[slot] for slot in slots))
+        shape = world.kind.shape
+        own_gpus = gpus_per_task or not shape.is_plain
+        return tuple(
+            Share(
+                node,
+                first_gpus.get(node, 0),
+                gpu_count,
+                tuple(ranks),
+                slot_counts["" if one_machine else node],
+                own_gpus,
+                shape.gpus,
             )
-        return tuple(shares)
+            for node, ranks in by_node.items()
+        )

@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 from slurm_launch.rundir.spec import Role
 from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.steps.port import Peer
 from slurm_launch.supervisor.tasks import Notifier
 
@@ -27,6 +28,7 @@ class Purpose(Enum):
     CONTAINER = auto()  # It keeps the container that later steps run in.
     PYTEST = auto()
     COMMAND = auto()  # Judged by exit code.
+    UNDECIDED = auto()  # The same, unless it turns out to run pytest.
     SERVICE = auto()
     COVERAGE = auto()  # It combines the ranks' coverage data.
 
@@ -37,10 +39,52 @@ class StepRequest(NamedTuple):
     purpose: Purpose
     role: Role
     hosts: tuple[str, ...] | None = None  # The node of each rank. None takes the role's own place.
-    slots: tuple[int, ...] = ()  # For a world that has a part of the pool, each rank's slot,
+    world: WorldId | None = None  # For a world that we place ourselves,
     pool: tuple[str, ...] = ()  # and the node of every slot.
     first: bool = False  # The attempt's first world.
-    prestarted: bool = False  # It starts before its slots are free, and waits for `Proceed`.
+    prestarted: bool = False  # Its pytest waits for `Proceed` before any of the user's code,
+    preload: tuple[str, ...] = ()  # and imports these meanwhile.
+
+
+class StartProgress:
+    """How far a step's ranks have got towards their command. It journals each node that gets further."""
+
+    def __init__(self, record: Callable[[str, StepPhase], None]) -> None:
+        self.reached: dict[StepPhase, set[int]] = {StepPhase.INSTALLED: set(), StepPhase.RELEASED: set()}
+        self._record = record
+        self._hosts: Sequence[str] = ()
+        self._to_come: dict[StepPhase, Counter[str]] = {}  # How many ranks of each node have yet to reach a phase.
+
+    def begin_journal(self, hosts: Sequence[str]) -> None:
+        self._hosts = hosts
+        for phase, ranks in self.reached.items():
+            self._to_come[phase] = Counter(hosts)
+            for rank in list(ranks):
+                self.add(rank, phase)
+
+    def add(self, rank: int, phase: StepPhase) -> None:
+        self.reached[phase].add(rank)
+        if to_come := self._to_come.get(phase):
+            node = self._hosts[rank]
+            to_come[node] -= 1
+            if not to_come[node]:
+                self._record(node, phase)
+
+
+class RankEnds:
+    """How a step's ranks have ended. Each dict is in the order of arrival."""
+
+    def __init__(self) -> None:
+        self.exits: dict[int, protocol.Exited] = {}
+        self.lost: dict[int, None] = {}  # Their parents have hung up.
+        self.without_processes: set[int] = set()  # Their command and all its children have exited.
+        self.fatal_error: protocol.FatalError | None = None
+        self.signalled = ""  # Who got a signal first.
+
+    @property
+    def down(self) -> set[int]:
+        """The ranks whose command has exited, or whose parent is lost."""
+        return self.exits.keys() | self.lost
 
 
 class Step:
@@ -55,21 +99,33 @@ class Step:
         self.changes = Notifier()
         self.launchers: list[subprocess.Popen[bytes]] = []
         self.hosts: tuple[str, ...] = ()  # The node of each rank. Known once every rank has connected.
-        self.hellos: dict[int, protocol.Hello] = {}
-        self.peers: dict[int, Peer] = {}
-        self.released: set[int] = set()
-        self.without_processes: set[int] = set()  # Ranks whose command and all its children have exited.
-        self.exits: dict[int, protocol.Exited] = {}  # In the order of their arrival.
-        self.lost: dict[int, None] = {}  # Likewise.
-        self.fatal_error: protocol.FatalError | None = None
-        self.signalled = ""  # Who got a signal first.
-        self.signal_examined = False  # The cluster's watcher has looked into that.
+        self.links: dict[int, tuple[protocol.Hello, Peer]] = {}  # By rank.
+        self.ends = RankEnds()
         self.inbox: deque[tuple[int, protocol.Message]] = deque()
         self._attempt = attempt
-        self._installed: set[int] = set()
-        self._to_come: dict[StepPhase, Counter[str]] = {}  # How many ranks of each node have yet to reach a phase.
+        self._progress = StartProgress(lambda node, phase: attempt.record(NodePhase(name, node, phase)))
         self._dumps: dict[int, protocol.Snapshot] = {}
         self._dumping = asyncio.Lock()
+
+    @property
+    def hellos(self) -> list[protocol.Hello]:
+        return [self.links[rank][0] for rank in sorted(self.links)]
+
+    @property
+    def released(self) -> set[int]:
+        return self._progress.reached[StepPhase.RELEASED]
+
+    @property
+    def exits(self) -> dict[int, protocol.Exited]:
+        return self.ends.exits
+
+    @property
+    def down(self) -> set[int]:
+        return self.ends.down
+
+    @property
+    def signalled(self) -> str:
+        return self.ends.signalled
 
     @property
     def is_internal(self) -> bool:
@@ -90,16 +146,11 @@ class Step:
         return bool(self.hosts) and len(self.released) == len(self.hosts)
 
     @property
-    def down(self) -> set[int]:
-        """The ranks whose command has exited, or whose parent is lost."""
-        return self.exits.keys() | self.lost
-
-    @property
     def failed_to_start(self) -> bool:
-        return bool(self.down - self.released) or self.launcher_status() is not None
+        return bool(self.ends.down - self.released) or self.launcher_status() is not None
 
     def name_of(self, rank: int) -> str:
-        node = self.hellos[rank].node
+        node = self.links[rank][0].node
         return f"node {node}" if self.is_internal else f"rank {rank} on {node}"
 
     def launcher_status(self) -> int | None:
@@ -112,64 +163,52 @@ class Step:
     def send(self, message: protocol.Message, ranks: Iterable[int] | None = None) -> None:
         line = message.line()
         if ranks is None:
-            ranks = self.peers
+            ranks = self.links
         for rank in ranks:
-            self.peers[rank].send(line)
+            self.links[rank][1].send(line)
 
     def add_rank(self, peer: Peer, hello: protocol.Hello) -> None:
-        if hello.rank in self.peers or self.hosts or not 0 <= hello.rank < hello.size:
+        if hello.rank in self.links or self.hosts or not 0 <= hello.rank < hello.size:
             peer.drop()
             return
-        self.hellos[hello.rank], self.peers[hello.rank] = hello, peer
+        self.links[hello.rank] = hello, peer
         peer.listener = partial(self._handle, hello.rank)
-        if len(self.peers) == hello.size:
-            self.hosts = tuple(self.hellos[rank].node for rank in range(hello.size))
+        if len(self.links) == hello.size:
+            self.hosts = tuple(hello.node for hello in self.hellos)
             if not self.is_internal:
                 self._record_beginning()
         self.changes.notify()
 
     def _record_beginning(self) -> None:
-        gpus = {(hello.node, gpu) for hello in self.hellos.values() for gpu in hello.gpus}
-        self._attempt.record(StepBegan(self.name, self.request.role.name, self.hosts, self.request.slots, len(gpus)))
-        for phase, ranks in ((StepPhase.INSTALLED, self._installed), (StepPhase.RELEASED, self.released)):
-            self._to_come[phase] = Counter(self.hosts)
-            for rank in ranks:
-                self._count(phase, rank)
-
-    def _count(self, phase: StepPhase, rank: int) -> None:
-        if to_come := self._to_come.get(phase):
-            node = self.hosts[rank]
-            to_come[node] -= 1
-            if not to_come[node]:
-                self._attempt.record(NodePhase(self.name, node, phase))
+        gpus = {(hello.node, gpu) for hello in self.hellos for gpu in hello.gpus}
+        began = StepBegan(self.name, self.request.role.name, self.hosts, gpus=len(gpus))
+        if world := self.request.world:
+            began = began._replace(slots=world.place.held, slots_per_rank=len(world.place.held) // len(self.hosts))
+        self._attempt.record(began)
+        self._progress.begin_journal(self.hosts)
 
     def _handle(self, rank: int, message: protocol.Message) -> None:
+        ends = self.ends
         match message:
-            case protocol.TryFinished():  # The commonest by far.
-                self.inbox.append((rank, message))
-                if len(self.inbox) > 1:
-                    return  # The world's task has been woken already.
             case protocol.Installed():
-                self._installed.add(rank)
-                self._count(StepPhase.INSTALLED, rank)
+                self._progress.add(rank, StepPhase.INSTALLED)
             case protocol.Released():
-                self.released.add(rank)
-                self._count(StepPhase.RELEASED, rank)
+                self._progress.add(rank, StepPhase.RELEASED)
             case protocol.AllProcessesExited():
-                self.without_processes.add(rank)
+                ends.without_processes.add(rank)
             case protocol.StackDump(snapshot):
                 self._dumps[rank] = snapshot
             case protocol.FatalError():
-                self.fatal_error = self.fatal_error or message
+                ends.fatal_error = ends.fatal_error or message
                 self._attempt.watcher_wakeup.notify()
             case protocol.Signalled(name):
-                self.signalled = self.signalled or f"{self.name_of(rank)} was the first to get {name}"
+                ends.signalled = ends.signalled or f"{self.name_of(rank)} was the first to get {name}"
                 self._attempt.watcher_wakeup.notify()
             case protocol.Exited():
-                self.exits[rank] = message
+                ends.exits[rank] = message
                 self.inbox.append((rank, message))
             case protocol.ConnectionLost():
-                self.lost[rank] = None
+                ends.lost[rank] = None
                 self.inbox.append((rank, message))
             case _:
                 self.inbox.append((rank, message))
@@ -179,16 +218,16 @@ class Step:
         """Where each rank is, or was when it exited. A rank that is lost or silent is left out."""
         async with self._dumping:
             self._dumps = {}
-            pending = list(self.peers.keys() - self.down)
+            pending = list(self.links.keys() - self.ends.down)
             self.send(protocol.DumpStack(thorough), pending)
 
             def all_answered() -> bool:
-                while pending and (pending[-1] in self._dumps or pending[-1] in self.lost):
+                while pending and (pending[-1] in self._dumps or pending[-1] in self.ends.lost):
                     pending.pop()
                 return not pending
 
             await self._attempt.clock.until(all_answered, self.changes, _THOROUGH_DUMP if thorough else _QUICK_DUMP)
-            return self._dumps | {rank: exited.snapshot for rank, exited in self.exits.items()}
+            return self._dumps | {rank: exited.snapshot for rank, exited in self.ends.exits.items()}
 
     def end_launchers(self) -> None:
         """SIGTERM makes srun kill its tasks. SIGKILL would leave them running."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Container, Iterable
 
-from slurm_launch.supervisor.suite.selection import Case
+from slurm_launch.supervisor.suite.case import Case
 
 
 class Queue:
@@ -17,7 +17,7 @@ class Queue:
         self.known_seconds = 0.0
         self.unknown = 0  # How many have no duration.
         self._in_order = in_order
-        self._waiting: set[str] = set()  # Ids. A test that is taken leaves `_modules` later, in `_head_of`.
+        self._waiting: dict[str, Case] = {}  # By id. A test that is taken leaves `_modules` later, in `_head_of`.
         self._locked: dict[str, deque[Case]] = {}
         self._modules: dict[str, deque[Case]] = {}
         self._unclaimed: deque[str] = deque()  # Modules that no world has begun.
@@ -46,14 +46,28 @@ class Queue:
     def put_back(self, case: Case, fresh: bool) -> None:
         self._enqueue(case, deque.appendleft, fresh)
 
+    def add(self, case: Case) -> None:
+        self._enqueue(case, deque.append)
+
+    def remove(self, case: Case) -> None:
+        self._tally(case, -1)
+        if self._waiting.pop(case.id, None):
+            return
+        if case in self.fresh:
+            self.fresh.remove(case)
+            return
+        self._locked[case.lock].remove(case)
+        if not self._locked[case.lock]:
+            del self._locked[case.lock]
+
     def _enqueue(self, case: Case, add: Callable[[deque[Case], Case], None], fresh: bool = False) -> None:
         self._tally(case, 1)
-        if fresh or case.isolate:
+        if fresh or case.kind.isolated:
             add(self.fresh, case)
         elif case.lock and not self._in_order:
             add(self._locked.setdefault(case.lock, deque()), case)
         else:
-            self._waiting.add(case.id)
+            self._waiting[case.id] = case
             add(self._modules.setdefault(self.module_of(case), deque()), case)
 
     def _tally(self, case: Case, change: int) -> None:
@@ -94,14 +108,14 @@ class Queue:
         return case
 
     def _take_plain(self, module: str | None, long: float) -> Case | None:
-        while self._longest and self._longest[-1].id not in self._waiting:
+        while self._longest and self._waiting.get(self._longest[-1].id) is not self._longest[-1]:
             self._longest.pop()
         if self._longest and (self._longest[-1].seconds or 0) >= long:
             case: Case | None = self._longest.pop()
         else:
             case = self._next_plain(module, claim=True)
         if case:
-            self._waiting.remove(case.id)
+            del self._waiting[case.id]
         return case
 
     def likely_next(self, module: str) -> Case | None:
@@ -133,7 +147,7 @@ class Queue:
     def _head_of(self, module: str) -> Case | None:
         """A module's first waiting test. A module that has none left is removed."""
         tests = self._modules.get(module)
-        while tests and tests[0].id not in self._waiting:
+        while tests and self._waiting.get(tests[0].id) is not tests[0]:
             tests.popleft()
         if not tests:
             self._modules.pop(module, None)

@@ -1,48 +1,19 @@
 """From what pytest collected to what this run is to do: list, shard, waives and markers."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from slurm_launch.core.options import limit
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.protocol import Item
 from slurm_launch.core.testlist import Rule, Waive, targets_of
 from slurm_launch.rundir.spec import Selection
-from slurm_launch.supervisor.suite.shards import shard
+from slurm_launch.supervisor.scheduling.layout import WorldKind
+from slurm_launch.supervisor.suite.case import Case, Shaper, read_marker
 
 _REPEAT_SUFFIX = re.compile(r" #\d+(?=$| \(session|\[ranks=)| \(session \d+\)$")
 _SIZE_SUFFIX = re.compile(r"\[ranks=\d+\]$")
-
-
-class Case(NamedTuple):
-    """One test at one size."""
-
-    id: str
-    key: str  # Finds its item in any world's collection.
-    node_id: str
-    ranks: int = 0
-    timeout: float | None = None  # None is the run's limit, and 0 is --test-timeout whatever pytest-timeout says.
-    isolate: bool = False
-    lock: str = ""
-    waive: Rule | None = None
-    skip: str = ""
-    reruns: int | None = None  # None is --reruns.
-    rerun_delay: float = 0.0
-    seconds: float | None = None  # What it took in an earlier run.
-    session: int = 0
-    line: int = 0
-
-
-class Marker(NamedTuple):
-    """The arguments of @pytest.mark.launch."""
-
-    sizes: tuple[int, ...] = ()
-    timeout: float = 0.0
-    isolate: bool = False
-    lock: str = ""
 
 
 def keys_of(items: Iterable[Item]) -> list[str]:
@@ -92,15 +63,17 @@ class _Rules:
 
 
 class _Choice(NamedTuple):
-    """A collected test that is to run."""
+    """What the run's options and files say of a collected test."""
 
-    key: str
     rules: list[Rule]
+    selected: bool
     only_sizes: Sequence[str] = ()  # Ids with [ranks=N], where --only names some of its sizes.
 
     def includes(self, case: Case) -> bool:
         has_one_size = case.id == case.key
-        return not self.only_sizes or has_one_size or _REPEAT_SUFFIX.sub("", case.id) in self.only_sizes
+        return self.selected and (
+            not self.only_sizes or has_one_size or _REPEAT_SUFFIX.sub("", case.id) in self.only_sizes
+        )
 
 
 class Selector:
@@ -115,102 +88,63 @@ class Selector:
             self._only_sizes.setdefault(_SIZE_SUFFIX.sub("", target), []).append(target)
         self._listed = _Rules(selection.listed or ())
         self._waives = _Rules(selection.waives)
-        self.cut_from = ""
 
     @property
     def needs_keywords(self) -> bool:
         return any(rule.keywords for rule in (*(self._selection.listed or ()), *self._selection.waives))
 
-    def select(self, items: Sequence[Item], default_size: int, pool_size: int) -> list[Case]:
-        choices = {}
-        for item, key in zip(items, keys_of(items), strict=True):
-            if choice := self._choice(item, key):
-                choices[item] = choice
-        chosen = list(choices)
-        if self._selection.splits and not self._selection.only:
-            chosen = self._shard(chosen)
-        cases: list[Case] = []
-        for item in chosen:
-            choice = choices[item]
-            cases += filter(choice.includes, self._cases(item, choice.key, choice.rules, default_size, pool_size))
-        return cases
+    def select(self, item: Item, key: str, shaper: Shaper) -> tuple[list[Case], list[Case]]:
+        """The cases of one item that are to run, shards aside, and those that are not."""
+        choice = self._choice(item)
+        cases = self._cases(item, key, choice.rules, shaper)
+        return [case for case in cases if choice.includes(case)], [case for case in cases if not choice.includes(case)]
 
-    def _choice(self, item: Item, key: str) -> _Choice | None:
-        """None for a test that --only or the list leaves out. Every rule sees it, so that none is reported as idle."""
+    def _choice(self, item: Item) -> _Choice:
+        """Every rule sees every test, so that none is reported as idle."""
         listed = self._listed.matching(item)
         rules = self._waives.matching(item) + listed
         if not self._selection.only:
-            return _Choice(key, rules) if listed or self._selection.listed is None else None
+            return _Choice(rules, bool(listed) or self._selection.listed is None)
         sizes = self._only_sizes.get(item.id, [])
         named = self._only.matching(item, sizes)
-        if not named:
-            return None
         named_whole = len(named) > len(sizes)
-        return _Choice(key, rules, () if named_whole else sizes)
+        return _Choice(rules, bool(named), () if named_whole else sizes)
 
-    def _shard(self, items: list[Item]) -> list[Item]:
-        import hashlib  # It loads OpenSSL, which a run with no shards can do without.
-
-        selection = self._selection
-        whole = [(item.id, item.label, selection.durations.get(item.id)) for item in items]
-        self.cut_from = hashlib.sha256(ascii(whole).encode()).hexdigest()[:16]
-        modules = [item for item in items if item.skip and selection.group == 1]
-        tests = [item for item in items if not item.skip]
-        return shard(tests, selection.durations, selection.splits, selection.group) + modules
-
-    def _cases(self, item: Item, key: str, rules: Sequence[Rule], default_size: int, pool_size: int) -> list[Case]:
+    def _cases(self, item: Item, key: str, rules: Sequence[Rule], shaper: Shaper) -> list[Case]:
         try:
-            marker = _read_marker(item.launch)
+            marker = read_marker(item.launch)
         except ValueError as error:
             raise UsageError(f"{item.id}: @pytest.mark.launch: {error}") from None
-        sizes = marker.sizes or (item.ranks or max(default_size, min(item.min_ranks, pool_size)),)
+        shapes = shaper.shapes_of(item, marker)
         waive = next((rule for rule in rules if rule.waive), None)
         skip = item.skip
         if waive and waive.waive is Waive.SKIP:
             skip = waive.reason or "waived"
         seconds = self._selection.durations.get(item.id, self._selection.remembered.get(item.id))
+        isolated = bool(marker.isolate or item.isolate or any(rule.isolate for rule in rules))
         return [
             Case(
-                f"{key}[ranks={size}]" if len(sizes) > 1 else key,
+                f"{key}[ranks={shape.ranks}]" if len(shapes) > 1 else key,
                 key,
                 item.id,
-                size,
+                WorldKind(shape, isolated),
+                sized_by_user=bool(marker.slots or marker.gpus),
                 timeout=next((rule.timeout for rule in rules if rule.timeout), marker.timeout or item.timeout),
-                isolate=marker.isolate or item.isolate or any(rule.isolate for rule in rules),
+                xfail_on_timeout=item.xfail_on_timeout,
                 lock=marker.lock,
                 waive=waive,
-                skip=skip or (f"needs {size} ranks, and the run has {pool_size}" if size > pool_size else ""),
+                skip=skip or shaper.why_not(shape),
                 reruns=item.reruns,
                 rerun_delay=item.rerun_delay,
-                seconds=None if seconds is None else seconds / len(sizes),
+                seconds=None if seconds is None else seconds / len(shapes),
                 line=item.line_number,
             )
-            for size in sizes
+            for shape in shapes
         ]
 
-    def check_all_found(self) -> None:
-        if missing := (self._only if self._selection.only else self._listed).unmatched():
-            raise UsageError("\n".join(["these match no test that the command collects:", *missing]))
+    def unmatched(self) -> list[str]:
+        """The lines of the list, or the --only ids, that have selected nothing so far."""
+        return (self._only if self._selection.only else self._listed).unmatched()
 
-    def idle_waives(self) -> str:
-        idle = self._waives.unmatched()
-        return "\n".join(["these waives match no test:", *idle]) if idle else ""
-
-
-def _read_marker(text: str) -> Marker:
-    if not text:
-        return Marker()
-    arguments = json.loads(text)
-    ranks, timeout = arguments.pop("ranks", None), arguments.pop("timeout", None)
-    isolate, lock = arguments.pop("isolate", False), arguments.pop("lock", None)
-    if arguments:
-        raise ValueError(f"takes ranks=, timeout=, isolate= and lock=, not {', '.join(arguments)}")
-    if not (lock is None or (isinstance(lock, str) and lock)):
-        raise ValueError(f"lock={lock!r} is not a name")
-    marker = Marker((), 0.0 if timeout is None else limit(str(timeout)), bool(isolate), lock or "")
-    if ranks is None:
-        return marker
-    sizes = ranks if isinstance(ranks, list) else [ranks]
-    if not (sizes and all(type(size) is int and size > 0 for size in sizes)):
-        raise ValueError(f"ranks={ranks!r} is not a number above zero, or a list of them")
-    return marker._replace(sizes=tuple(dict.fromkeys(sizes)))
+    def idle_waives(self) -> list[str]:
+        return self._waives.unmatched()

@@ -1,5 +1,8 @@
 """Judge a command by its exit codes: green only if every rank exits 0."""
 
+import asyncio
+
+from slurm_launch.core import protocol
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.run_options import RunOptions
@@ -7,35 +10,73 @@ from slurm_launch.rundir.events import Concluded, Finding
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.evidence import examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
-from slurm_launch.supervisor.diagnosis.blame import ending_without_tests
+from slurm_launch.supervisor.diagnosis.blame import FailedTry, ending_without_tests
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.manager import StepManager
 from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
 from slurm_launch.supervisor.suite.grouping import grouped_findings
+from slurm_launch.supervisor.tasks import first_to_end
 
 # The command may run for hours, and only a disturbance shortly before its failure can explain that.
 _DISTURBANCE_MEMORY = 60.0
+_OTHER_PYTESTS_TIMEOUT = 30.0
 
 
-async def judge_exit_codes(attempt: Attempt, steps: StepManager, watcher: ClusterWatcher, services: Services) -> None:
-    step = await steps.start(StepRequest(Purpose.COMMAND, attempt.spec.judged))
+async def judge_exit_codes(
+    attempt: Attempt, steps: StepManager, watcher: ClusterWatcher, services: Services
+) -> Step | None:
+    """Returns the command's step, still running, if --judge was not given and it has started pytest on every rank."""
+    role = attempt.spec.judged
+    request = StepRequest(Purpose.COMMAND, role)
+    if not role.options.judge:
+        request = StepRequest(Purpose.UNDECIDED, role, first=True, prestarted=True)
+    step = await steps.start(request)
     began = attempt.clock.now()
-    incident = await _watch(attempt, step)
+    watching = asyncio.ensure_future(_watch(attempt, step))
+    try:
+        await first_to_end(_until_all_run_pytest(attempt, step), _until_done(watching))
+        if not watching.done():
+            return step
+        incident = watching.result()
+    finally:
+        watching.cancel()
     if not incident:
         await steps.end(step)
-        return
+        return None
     since = max(began, attempt.clock.now() - attempt.options.failure_grace - _DISTURBANCE_MEMORY)
     diagnosis, cluster = await examine(attempt, watcher, step, incident, since)
-    if ending := ending_without_tests(cluster, diagnosis.evidence.external_kill):
+    if ending := ending_without_tests(cluster, FailedTry(attempt.allocation.nodes, diagnosis.evidence.external_kill)):
         raise EndAttempt(ending)
     await services.end_attempt_if_any_ended()
     codes = diagnosis.evidence.codes
     others = [(rank, (f"status {code}", "")) for rank, code in codes.items() if code and rank != incident.rank]
     findings = [*diagnosis.findings(), *grouped_findings(others, step.hosts)]
-    if incident.rank is not None and (running := step.peers.keys() - step.down):
+    if incident.rank is not None and (running := step.links.keys() - step.ends.down):
         findings.append(Finding(f"{name_ranks(running, step.hosts)}: still running after the grace, and ended"))
     raise EndAttempt(Concluded(Outcome.FAILED, diagnosis.summary(), tuple(findings)))
+
+
+async def _until_done(task: "asyncio.Future[Incident | None]") -> None:
+    await asyncio.wait([task])
+
+
+async def _until_all_run_pytest(attempt: Attempt, step: Step) -> None:
+    """Never returns for a command that runs pytest on only some ranks. Each of those goes on as an ordinary one."""
+
+    def waiting() -> list[int]:
+        return [rank for rank, message in step.inbox if isinstance(message, protocol.SessionStarted)]
+
+    def everyone() -> bool:
+        return len(set(waiting())) == step.command_ranks
+
+    await attempt.clock.until(waiting, step.changes)
+    await attempt.clock.until(lambda: everyone() or step.ends.down, step.changes, _OTHER_PYTESTS_TIMEOUT)
+    if everyone():
+        return
+    while await attempt.clock.until(waiting, step.changes):
+        step.send(protocol.Proceed(judged=False), waiting())
+        step.inbox.clear()
 
 
 async def _watch(attempt: Attempt, step: Step) -> Incident | None:
@@ -43,21 +84,21 @@ async def _watch(attempt: Attempt, step: Step) -> Incident | None:
     clock, options, command_ranks = attempt.clock, attempt.options, set(range(step.command_ranks))
 
     def culprit() -> int | None:
-        failed = [rank for rank, exited in step.exits.items() if exited.code]
-        return next(iter(failed or [rank for rank in step.lost if rank not in step.exits]), None)
+        failed = [rank for rank, exited in step.ends.exits.items() if exited.code]
+        return next(iter(failed or [rank for rank in step.ends.lost if rank not in step.ends.exits]), None)
 
     # The command may be a whole suite, so the default limit runs only from the first rank's exit.
     if not options.was_given(RunOptions.test_timeout):
-        await clock.until(lambda: step.down, step.changes)
+        await clock.until(lambda: step.ends.down, step.changes)
     in_time = await clock.until(
-        lambda: step.exits.keys() >= command_ranks or culprit() is not None, step.changes, options.test_timeout
+        lambda: step.ends.exits.keys() >= command_ranks or culprit() is not None, step.changes, options.test_timeout
     )
     if (rank := culprit()) is not None:
-        code = step.exits[rank].code if rank in step.exits else None
-        await clock.until(lambda: len(step.down) == len(step.hosts), step.changes, options.failure_grace)
+        code = step.ends.exits[rank].code if rank in step.ends.exits else None
+        await clock.until(lambda: len(step.ends.down) == len(step.hosts), step.changes, options.failure_grace)
         cause = Cause.CONNECTION_LOST if code is None else Cause.EXITED
         # No rank is shown as stuck, since a command's ranks need not end together.
-        return Incident(cause, Stage.TESTING, rank, code or 0, finished_ranks=frozenset(step.peers))
+        return Incident(cause, Stage.TESTING, rank, code or 0, finished_ranks=frozenset(step.links))
     if in_time:
         return None
-    return Incident(Cause.TIMEOUT, Stage.TESTING, limit=options.test_timeout, finished_ranks=frozenset(step.exits))
+    return Incident(Cause.TIMEOUT, Stage.TESTING, limit=options.test_timeout, finished_ranks=frozenset(step.ends.exits))

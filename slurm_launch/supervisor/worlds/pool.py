@@ -1,26 +1,29 @@
-"""Judge pytest: start the worlds that the scheduler asks for, until every test has its verdict."""
+"""Judge pytest: start the worlds that the dispatcher asks for, until every test has its verdict."""
 
 import asyncio
-import itertools
 
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.rundir.events import Concluded, Notice, SlotsFound
-from slurm_launch.supervisor.attempt import Attempt, EndAttempt
+from slurm_launch.rundir.spec import Role
+from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
-from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter, ScheduledWorld, Scheduler
+from slurm_launch.supervisor.diagnosis.blame import ClusterState
+from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher
+from slurm_launch.supervisor.scheduling.layout import Layout
+from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter, WorldState
+from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.manager import StepManager
 from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
-from slurm_launch.supervisor.suite.lockstep import Lockstep
-from slurm_launch.supervisor.tasks import Notifier, cancel_all
+from slurm_launch.supervisor.tasks import Broadcast, Notifier, cancel_all
 from slurm_launch.supervisor.terminal.debugger import Debugger
-from slurm_launch.supervisor.worlds.dispatcher import Dispatcher
-from slurm_launch.supervisor.worlds.judge import Judge, Whereabouts
+from slurm_launch.supervisor.worlds.inquiry import LastSeen
 from slurm_launch.supervisor.worlds.outputs import Outputs
-from slurm_launch.supervisor.worlds.side_messages import SideMessages
-from slurm_launch.supervisor.worlds.world import World
+from slurm_launch.supervisor.worlds.world import World, WorldContext
 from slurm_launch.supervisor.worlds.wrap_up import wrap_up
+
+_FIRST_SPARE_AFTER = 0.5  # A suite that is over by then needs none.
 
 
 class Pool:
@@ -34,129 +37,154 @@ class Pool:
         self._watcher = watcher
         self._services = services
         self._debugger = debugger
-        self._outputs = Outputs(attempt)
-        self._role = attempt.spec.judged
-        self._tasks: dict[ScheduledWorld, asyncio.Task[None]] = {}
-        self._worlds: dict[ScheduledWorld, World] = {}
-        self._changes = Notifier()
-        self._numbers = itertools.count()
+        self._tasks: dict[WorldId, asyncio.Task[None]] = {}
+        self._worlds: dict[WorldId, World] = {}
+        self._task_ends = Notifier()
         self._rate_limiter = LaunchRateLimiter()
-        self._any_killed = False
-        self._ending_is_explained = False  # A world has ended the attempt, and has said where it was.
 
-    async def run(self) -> None:
-        attempt, options = self._attempt, self._attempt.options
-        began = attempt.clock.now()
-        layout, first_step = await self._find_slots()
-        attempt.record(SlotsFound(layout))
-        scheduler = Scheduler(layout, options.worlds)
-        self._dispatcher = dispatcher = Dispatcher(attempt, scheduler, self._start_world)
-        size = options.test_ranks or len(layout)
+    async def run(self, first_step: Step | None = None) -> None:
+        """`first_step` has all slots, and has been started already."""
+        attempt, role, news = self._attempt, self._attempt.spec.judged, Broadcast()
+        if not (first_step or attempt.options.test_ranks):  # It shows where Slurm puts the slots.
+            first_step = await self._steps.start(StepRequest(Purpose.PYTEST, role, first=True))
+        layout = await self._layout(first_step)
+        attempt.record(SlotsFound(layout.hosts))
+        self._dispatcher = dispatcher = Dispatcher(attempt, layout, self._services.nodes, news.notify)
+        self._context = WorldContext(
+            attempt,
+            dispatcher,
+            self._watcher,
+            self._services,
+            self._debugger,
+            Outputs(attempt),
+            news,
+            self._start_worlds,
+        )
         try:
             # They all install and import at once, but --prepare must be through before a second world starts.
-            for scheduled in scheduler.initial_worlds(size, 1 if self._role.options.prepare else len(layout), began):
-                self._start_world(scheduled, first_step)
+            for world in dispatcher.first_worlds(1 if role.options.prepare else len(layout)):
+                self._start_world(world, first_step)
             await self._wait_for_worlds()
             while not dispatcher.can_conclude:
                 attempt.debug("no session has ended well yet, so one more step runs to show that it can")
-                self._start_world(scheduler.initial_worlds(size, 1, attempt.clock.now())[0])
+                self._start_world(dispatcher.first_worlds(1)[0])
                 await self._wait_for_worlds()
         finally:
             await cancel_all(list(self._tasks.values()))
         self._worlds.clear()
-        if dispatcher.results.maxfail_reached:
-            attempt.record(Notice(f"stopped after {dispatcher.results.failures} failures, as -x or --maxfail asks"))
-        sessions = dispatcher.planner.sessions
-        await wrap_up(attempt, self._steps, self._watcher, sessions, layout[0], self._any_killed)
+        if dispatcher.suite.maxfail_reached:
+            attempt.record(Notice(f"stopped after {dispatcher.suite.failures} failures, as -x or --maxfail asks"))
+        elif not dispatcher.is_red:
+            dispatcher.plan.check_selection()
+        await self._steps.end_all(Purpose.PYTEST)
+        sessions = [catalogue.settings for catalogue in dispatcher.plan.sessions]
+        await wrap_up(attempt, self._steps, self._watcher, sessions, layout.hosts[0], False)
 
-    async def _find_slots(self) -> tuple[tuple[str, ...], Step | None]:
-        """The node of each slot. With no --test-ranks, the first world has them all, and shows where Slurm put them."""
-        attempt, size = self._attempt, self._attempt.options.test_ranks
-        if size:
-            layout = self._steps.launcher.placement.hosts_of(self._role) or attempt.allocation.layout(
-                self._role.options
-            )
-            if size > len(layout):
-                raise UsageError(f"--test-ranks is {size}, and the run has only {len(layout)} ranks")
-            return layout, None
-        step = await self._steps.start(StepRequest(Purpose.PYTEST, self._role, first=True))
-        return step.hosts, step
+    async def _layout(self, first_step: Step | None) -> Layout:
+        attempt, placement, role = self._attempt, self._steps.launcher.placement, self._attempt.spec.judged
+        allocation, size = attempt.allocation, attempt.options.test_ranks or 0
+        hosts = first_step.hosts if first_step else placement.hosts_of(role) or allocation.layout(role.options)
+        if size > len(hosts):
+            raise UsageError(f"--test-ranks is {size}, and the run has only {len(hosts)} ranks")
+        gpus = await self._steps.gpus_by_node()
+        if own := placement.own_gpus(role):
+            gpus = {node: min(own, count) for node, count in gpus.items()}
+        return Layout(hosts, gpus, allocation.one_machine, allocation.gpus_per_task)
 
     async def _wait_for_worlds(self) -> None:
         """Wait until all have ended, but for those that were started in vain."""
-        dispatcher = self._dispatcher
 
-        def ended() -> list[ScheduledWorld]:
-            return [scheduled for scheduled, task in self._tasks.items() if task.done()]
+        def ended() -> list[WorldId]:
+            return [world for world, task in self._tasks.items() if task.done()]
 
         while self._tasks:
-            await self._attempt.clock.until(ended, self._changes)
-            for scheduled in ended():
-                self._tasks.pop(scheduled).result()
-            work_left = dispatcher.scheduler.waiting or any(scheduled.used for scheduled in self._tasks)
-            if dispatcher.can_conclude and not work_left:
+            await self._attempt.clock.until(ended, self._task_ends)
+            for world in ended():
+                self._tasks.pop(world).result()
+            if self._dispatcher.can_conclude and not self._dispatcher.has_work:
                 return
 
-    def _start_world(self, scheduled: ScheduledWorld, step: Step | None = None) -> None:
-        first = next(self._numbers) == 0
-        self._tasks[scheduled] = asyncio.create_task(self._run_world(scheduled, step, first))
-        self._tasks[scheduled].add_done_callback(lambda _: self._changes.notify())
+    def _start_worlds(self) -> None:
+        for world in self._dispatcher.worlds_to_start():
+            self._start_world(world)
 
-    async def _run_world(self, scheduled: ScheduledWorld, step: Step | None, first: bool) -> None:
-        step = step or await self._start_step(scheduled, first)
-        world = self._worlds[scheduled] = self._make_world(scheduled, step)
-        try:
-            await world.run()
-        except (EndAttempt, LaunchError) as error:
-            self._ending_is_explained = isinstance(error, LaunchError) or world.judge.has_ended_attempt
-            raise
-        del self._worlds[scheduled]
-        exits = [step.exits.get(rank) for rank in range(step.command_ranks)]
-        if scheduled.used and any(exited is None or exited.code < 0 for exited in exits):
-            self._any_killed = True
-        await self._steps.end(step)
-        self._dispatcher.free_slots(scheduled)
-        self._changes.notify()
+    def _start_world(self, world: WorldId, step: Step | None = None) -> None:
+        self._tasks[world] = asyncio.create_task(self._run_world(world, step))
+        self._tasks[world].add_done_callback(lambda _: self._task_ends.notify())
 
-    def _make_world(self, scheduled: ScheduledWorld, step: Step) -> World:
+    async def _run_world(self, world: WorldId, step: Step | None) -> None:
+        if step := step or await self._start_step(world):
+            self._worlds[world] = World(self._context, world, step)
+            await self._worlds[world].run()
+            del self._worlds[world]
+            self._dispatcher.on_draining(world)
+            self._start_worlds()
+            await self._steps.end_and_wait_until_gone(step)
+        self._dispatcher.on_gone(world)
+        self._start_worlds()
+
+    async def _start_step(self, world: WorldId) -> Step | None:
+        """None for a spare that is not to be had."""
         attempt, dispatcher = self._attempt, self._dispatcher
-        lockstep = Lockstep(step.hosts, step.command_ranks, dispatcher.planner.listings)
-        judge = Judge(attempt, dispatcher, self._watcher, self._services, scheduled, step, lockstep)
-        side_messages = SideMessages(attempt, step, judge, self._debugger, self._outputs)
-        return World(attempt, dispatcher, scheduled, step, lockstep, judge, side_messages)
 
-    async def _start_step(self, scheduled: ScheduledWorld, first: bool) -> Step:
-        attempt, role, pool = self._attempt, self._role, tuple(self._dispatcher.scheduler.hosts)
-        alone = not attempt.options.side_by_side
-        if alone and (self._dispatcher.runs_a_script or role.options.prepare):
-            # The user's own commands would run beside the last world's tests.
-            await attempt.clock.until(lambda: scheduled.has_slots, self._changes)
-        if not alone and not first:
-            # What --prepare has made may be in use, so it runs only once.
-            role = role._replace(
-                raw_options={key: raw for key, raw in role.raw_options.items() if key != RoleOptions.prepare.key}
-            )
-        request = StepRequest(Purpose.PYTEST, role, first=first, prestarted=alone and not scheduled.has_slots)
-        if len(scheduled.slots) < len(pool):
-            hosts = tuple(pool[slot] for slot in scheduled.slots)
-            request = request._replace(hosts=hosts, slots=scheduled.slots, pool=pool)
+        def is_spare() -> bool:
+            return dispatcher.scheduler.state_of(world) is WorldState.SPARE
+
+        if is_spare():
+            with self._context.news.heard_on(listener := Notifier()):
+                await attempt.clock.until(lambda: not is_spare(), listener, _FIRST_SPARE_AFTER)
+        if dispatcher.plan.runs_a_script or attempt.spec.judged.options.prepare:
+            while not dispatcher.may_import(world):  # The user's own commands would run beside the last world's tests.
+                with self._context.news.heard_on(listener := Notifier()) as heard:
+                    await attempt.clock.until(heard, listener)
         await asyncio.sleep(self._rate_limiter.wait_before_launch(attempt.clock.now()))
-        step = await self._steps.start(request)
-        if not alone and request.slots:
-            self._check_gpus(step, pool)
-        return step
+        if dispatcher.is_dismissed(world):
+            return None
+        try:
+            return await self._steps.start(self._request(world))
+        except LaunchError:
+            if not (is_spare() or dispatcher.is_dismissed(world)):
+                raise
+            dispatcher.on_warm_start_failed(world)
+            return None
 
-    def _check_gpus(self, step: Step, pool: tuple[str, ...]) -> None:
-        gpus = self._attempt.ledger.last.gpus if self._attempt.ledger.last else {}
-        if any(0 < gpus.get(node, 0) < pool.count(node) for node in set(step.hosts)):
-            self._attempt.warn("a node has fewer GPUs than ranks, so worlds share GPUs")
+    def _request(self, world: WorldId) -> StepRequest:
+        dispatcher, side_by_side = self._dispatcher, self._attempt.options.side_by_side
+        layout, early = dispatcher.scheduler.layout, not dispatcher.may_import(world)
+        request = StepRequest(Purpose.PYTEST, self._role_of(world), first=not world.number, prestarted=early)
+        if early:
+            request = request._replace(preload=dispatcher.preload)
+        if world.kind.shape.ranks < len(layout) or not world.kind.shape.is_plain or world.kind.wide:
+            hosts = tuple(layout.hosts[own[0]] for own in world.place.ranks)
+            request = request._replace(hosts=hosts, world=world, pool=layout.hosts)
+            if side_by_side and layout.shares_gpus and not world.kind.shape.gpus:
+                self._attempt.warn("a node has fewer GPUs than ranks, so worlds share GPUs")
+        return request
 
-    async def add_running_tests(self, conclusion: Concluded) -> Concluded:
-        """Add where the worlds were to the conclusion of an attempt that ends early, unless the cluster ended it."""
+    def _role_of(self, world: WorldId) -> Role:
+        attempt, role = self._attempt, self._attempt.spec.judged
+        raw_options = dict(role.raw_options)
+        if world.kind.shape.own_ranks:
+            raw_options |= {RoleOptions.mpi.key: "none", RoleOptions.scrub_mpi_env.key: True}
+        if (
+            attempt.options.side_by_side and world.number
+        ):  # What --prepare has made may be in use, so it runs only once.
+            raw_options.pop(RoleOptions.prepare.key, None)
+        return role._replace(raw_options=raw_options)
+
+    async def explain_early_end(self, conclusion: Concluded, explained: bool) -> Concluded:
+        """Keep the failures that are known already. Unless the conclusion says it, add where the worlds were."""
         worlds = [world for world in self._worlds.values() if world.lockstep.tests] or list(self._worlds.values())[:1]
-        if not worlds or conclusion.outcome is Outcome.INFRASTRUCTURE or self._ending_is_explained:
+        if explained or conclusion.outcome is Outcome.INFRASTRUCTURE:
+            if explained or conclusion.dead_nodes:
+                for world in worlds:
+                    world.inquiry.keep_failures(
+                        ClusterState(len(self._attempt.allocation.nodes), dead=conclusion.dead_nodes)
+                    )
             return conclusion
-        places = await asyncio.gather(*(world.judge.handle_early_end(conclusion) for world in worlds))
+        if not worlds:
+            return conclusion
+        places = await asyncio.gather(*(world.inquiry.last_seen(conclusion) for world in worlds))
         reason = _with_place(conclusion, places[0])
         if len(places) > 1:
             reason += f" and {len(places) - 1} more"
@@ -164,7 +192,7 @@ class Pool:
         return conclusion._replace(reason=reason, findings=conclusion.findings + stacks)
 
 
-def _with_place(conclusion: Concluded, place: Whereabouts) -> str:
+def _with_place(conclusion: Concluded, place: LastSeen) -> str:
     if not place.test:
         return f"{conclusion.reason}, {place.stage.value}"
     if conclusion.outcome is Outcome.TIME_LIMIT:

@@ -1,4 +1,4 @@
-"""What ranks say beside their tests' results: warnings, leaks, late teardowns, the cache, the debugger."""
+"""What ranks say beside their tests' results: leaks, late teardowns, the debugger, and pytest's outputs."""
 
 from slurm_launch.core import protocol
 from slurm_launch.core.names import name_ranks
@@ -8,30 +8,27 @@ from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.steps.step import Step
 from slurm_launch.supervisor.suite.grouping import group, grouped_findings
 from slurm_launch.supervisor.terminal.debugger import Debugger
-from slurm_launch.supervisor.worlds.judge import Judge
 from slurm_launch.supervisor.worlds.outputs import Outputs
 
 
 class SideMessages:
     """Handles one world's messages that are no test's result. Leaks and teardown errors wait until it closes."""
 
-    def __init__(self, attempt: Attempt, step: Step, judge: Judge, debugger: Debugger, outputs: Outputs) -> None:
+    def __init__(self, attempt: Attempt, step: Step, debugger: Debugger, outputs: Outputs) -> None:
         self._attempt = attempt
         self._step = step
-        self._judge = judge
         self._debugger = debugger
         self._outputs = outputs
         self._leaks: list[tuple[int, tuple[str, str]]] = []
         self._teardown_errors: dict[str, list[tuple[int, str]]] = {}  # By the test before them.
 
-    async def handle(self, session: int, rank: int, message: protocol.Message) -> None:
+    async def handle(self, session: int, last_test: str, rank: int, message: protocol.Message) -> None:
         match message:
             case protocol.LeakedProcess(test, command):
                 self._leaks.append((rank, (test, command)))
             case protocol.TeardownFinished(error) if error:
                 # No fault of the cluster's excuses it: its tests have their verdicts, so it would never run again.
-                self._teardown_errors.setdefault(self._judge.last_test, []).append((rank, error))
-                self._judge.suspect = f"a teardown after {self._judge.last_test} failed"
+                self._teardown_errors.setdefault(last_test, []).append((rank, error))
             case protocol.DebuggerEntered() | protocol.TerminalOutput() | protocol.Resumed():
                 self._debugger.handle(self._step, rank, message)
             case _:

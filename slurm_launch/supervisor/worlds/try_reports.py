@@ -7,58 +7,26 @@ from slurm_launch.core.outcome import Status
 from slurm_launch.core.protocol import PhaseReport, TryFinished
 from slurm_launch.rundir.events import Finding, Judged
 from slurm_launch.supervisor.suite.grouping import group, grouped_findings, spans_by_state, without_addresses
-from slurm_launch.supervisor.suite.selection import Case
+from slurm_launch.supervisor.suite.suite import Assignment
+from slurm_launch.supervisor.suite.tries import Suspect
 
 _WORST_FIRST = (Status.FAILED, Status.ERROR, Status.XFAILED, Status.XPASSED, Status.PASSED, Status.SKIPPED)
+_MAX_PROPERTIES = 200
 
 
-class TestRun:
-    """Collects the ranks' reports on one try, and knows how long it may still take."""
+class TryTimer:
+    """How long a try may still take."""
 
-    __test__ = False  # For pytest, in this project's own tests.
-
-    def __init__(self, case: Case, hosts: Sequence[str], command_ranks: int, limit: float, last: bool = False) -> None:
-        """The first `command_ranks` ranks run pytest. Any others are workers. `last`: no other test is expected."""
-        self.case = case
+    def __init__(self, limit: float) -> None:
         self.limit = self._outer_limit = limit
-        self.last = last
         self.began = self.since = 0.0  # The limit runs from `since`.
-        self.grace_from: float | None = None
-        self.done: dict[int, TryFinished] = {}
-        self.called: set[int] = set()  # Ranks known to have passed the test's body.
-        self.shared_tmp = ""  # The name of its shared_tmp_path, if it used one.
-        self._longest = 0.0
-        self._all_passed = True
-        self._reported: list[tuple[int, PhaseReport]] = []
-        self._unreported: dict[int, PhaseReport] = {}  # Exceptions on which pytest has not reported yet.
-        self._swallowed = False  # A plugin has turned an exception into a pass.
+        self.grace_from: float | None = None  # A rank has left its peers behind.
         self._in_function: set[int] = set()
-        self._hosts = hosts
-        self._command_ranks = command_ranks
 
     def begin(self, now: float) -> None:
         self.began = self.since = now
-        self.grace_from = now if self._reported or self._unreported else None
-
-    def add_phase_report(self, rank: int, report: PhaseReport, now: float) -> None:
-        if report.provisional:
-            self._unreported.setdefault(rank, report)
-        else:
-            self._unreported.pop(rank, None)
-            self._reported.append((rank, report))
-        self.grace_from = now
-
-    def add_finish(self, rank: int, done: TryFinished) -> None:
-        self.done[rank] = done
-        if done.duration > self._longest:
-            self._longest = done.duration
-        if done.status is not Status.PASSED:
-            self._all_passed = False
-        if done.shared_tmp:
-            self.shared_tmp = done.shared_tmp
-        if rank in self._unreported:
-            del self._unreported[rank]
-            self._swallowed = True
+        if self.grace_from is not None:  # With --no-lockstep, a rank may have failed it already.
+            self.grace_from = now
 
     def limit_function(self, rank: int, seconds: float, now: float) -> None:
         """pytest-timeout's func_only: the limit runs from the last rank's entry to the last rank's exit."""
@@ -73,6 +41,42 @@ class TestRun:
         end = self.since + self.limit
         return end if self.grace_from is None else min(end, self.grace_from + grace)
 
+
+class TryReports:
+    """What the ranks have said of one try. `Lockstep` fills it in."""
+
+    def __init__(self, assignment: Assignment, hosts: Sequence[str], command_ranks: int, limit: float) -> None:
+        """The first `command_ranks` ranks run pytest. Any others are workers."""
+        self.assignment = assignment
+        self.case = assignment.case
+        self.timer = TryTimer(limit)
+        self.done: dict[int, TryFinished] = {}
+        self.called: set[int] = set()  # Ranks known to have passed the test's body.
+        self._reported: list[tuple[int, PhaseReport]] = []
+        self._unreported: dict[int, PhaseReport] = {}  # Exceptions on which pytest has not reported yet.
+        self._swallowed = False  # A plugin has turned an exception into a pass.
+        self._hosts = hosts
+        self._command_ranks = command_ranks
+
+    def add_phase_report(self, rank: int, report: PhaseReport, now: float) -> None:
+        if report.provisional:
+            self._unreported.setdefault(rank, report)
+        else:
+            self._unreported.pop(rank, None)
+            self._reported.append((rank, report))
+        self.timer.grace_from = None if report.subtest and not self._any_rank_has_left else now
+
+    def add_finish(self, rank: int, done: TryFinished, now: float) -> None:
+        self.done[rank] = done
+        if self._unreported.pop(rank, None):
+            self._swallowed = True
+        if done.status.red and self.timer.grace_from is None:  # It had gone on after a subtest.
+            self.timer.grace_from = now
+
+    @property
+    def _any_rank_has_left(self) -> bool:
+        return any(not report.subtest for _, report in self.phase_reports)
+
     @property
     def phase_reports(self) -> list[tuple[int, PhaseReport]]:
         """Each failure or skip so far, with its rank."""
@@ -83,7 +87,12 @@ class TestRun:
 
     @property
     def plainly_passed(self) -> bool:
-        return self._all_passed and not self._reported
+        return not self._reported and all(done.status is Status.PASSED for done in self.done.values())
+
+    @property
+    def shared_tmp(self) -> str:
+        """The name of its shared_tmp_path, if it used one."""
+        return max((done.shared_tmp for done in self.done.values()), default="")
 
     @property
     def failed(self) -> bool:
@@ -95,7 +104,7 @@ class TestRun:
         return any(report.raised for _, report in self.phase_reports)
 
     @property
-    def even(self) -> bool:
+    def same_on_all_ranks(self) -> bool:
         """Whether every rank has left the test by the same stack, so that none waits for another."""
         paths: dict[int, list[tuple[Status, str, str]]] = {}
         for rank, report in self.phase_reports:
@@ -106,24 +115,43 @@ class TestRun:
     @property
     def peers_left_waiting(self) -> bool:
         """Whether a rank has failed and left its peers behind. Otherwise they get the test's whole limit."""
-        if not self.raised or self.even:
+        if not self.raised or self.same_on_all_ranks:
             return False
         left = self.called | self.done.keys() | {rank for rank, _ in self.phase_reports}
         return self.failed or len(left) < self._command_ranks
 
     @property
-    def needs_fresh_world(self) -> bool:
-        """MPI most likely holds stray messages now, so the world must end."""
-        return bool(self._reported) and any(report.raised for _, report in self._reported) and not self.even
+    def is_uneven(self) -> bool:
+        """Whether ranks have raised by different paths, so that MPI most likely holds stray messages."""
+        return any(report.raised for _, report in self._reported) and not self.same_on_all_ranks
 
     @property
-    def suspicion(self) -> str:
-        """Why this try makes its world suspect. Equal stacks prove nothing: a loop may be in different iterations."""
+    def spoils_world(self) -> bool:
+        """Whether it has left what must be gone before another test gets its slots or its lock."""
+        if any(done.broke_cuda for done in self.done.values()):
+            return True
+        return (self.raised or bool(self.case.lock)) and any(done.left_processes for done in self.done.values())
+
+    @property
+    def suspect(self) -> Suspect | None:
+        """What it may have left for later tests. Equal stacks prove nothing: a loop may be in different iterations."""
+        if any(done.left_processes for done in self.done.values()):
+            return Suspect(self.case, "left a process behind", by_message=False)
+        if kept := max((done.kept_gpu_bytes for done in self.done.values()), default=0):
+            return Suspect(self.case, f"kept {kept / 1e9:.1f} GB of a GPU's memory", by_message=False)
         if len(self._hosts) == 1 or not (self._reported or self._swallowed):
-            return ""
+            return None
         if self.raised or self._swallowed:
-            return f"{self.case.id} raised an exception"
-        return "" if self.even else f"{self.case.id} was skipped on only some ranks"
+            return Suspect(self.case, "raised an exception")
+        return None if self.same_on_all_ranks else Suspect(self.case, "was skipped on only some ranks")
+
+    @property
+    def errors(self) -> str:
+        """Its exceptions and its output, without the source lines that pytest shows."""
+        lines = []
+        for _, report in self.phase_reports:
+            lines += [report.message, report.output, *(line for line in report.text.splitlines() if line[:2] == "E ")]
+        return "\n".join(lines)
 
     @property
     def independent(self) -> bool:
@@ -165,8 +193,10 @@ class TestRun:
 
     def verdict(self, step: str) -> Judged:
         """The verdict on a try that is complete, or that has failed whatever else happens."""
-        duration = round(self._longest, 6)
-        properties = self.done[min(self.done)].properties if self.done else ()
+        duration = round(max((done.duration for done in self.done.values()), default=0.0), 6)
+        properties = tuple(dict.fromkeys(pair for _, done in sorted(self.done.items()) for pair in done.properties))[
+            :_MAX_PROPERTIES
+        ]
         if self.plainly_passed:
             ranks = {"passed": to_spans(self.done)}
             return Judged(self.case.id, Status.PASSED, duration, step, ranks=ranks, properties=properties)

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from slurm_launch.core.outcome import Outcome, Status
@@ -18,48 +18,85 @@ from slurm_launch.supervisor.tasks import Notifier
 from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on_fake_clock, simulate
 
 FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")
+RACES = ("race", "race-in-a-stall")
+HARMLESS = ("skip", "xfail", "needs-gpus")
+IDS = ("by-size", "by-gpus", "drawn")
 ENDS = ("silent", "other-tests", "hang-at-start", "bad-session", "bad-exit", "hang-at-exit")
 
 
 @st.composite
 def suites(draw, ends=True):
-    ranks, tests = draw(st.integers(2, 4)), draw(st.integers(1, 6))
+    ranks, tests = draw(st.integers(2, 4)), draw(st.integers(1, 7))
     rank, test = st.integers(0, ranks - 1), st.integers(0, tests - 1)
     sizes = draw(st.dictionaries(test, st.integers(1, ranks)))
-    deeds = draw(st.dictionaries(st.tuples(rank, test), st.sampled_from((*FAULTS, "skip")), max_size=4))
-    deeds = {(rank, test): deed for (rank, test), deed in deeds.items() if rank < sizes.get(test, ranks)}
-    endings = draw(st.dictionaries(rank, st.sampled_from(ENDS), max_size=2)) if ends else {}
-    maxfail = draw(st.sampled_from((0, 0, 1, 2))) if ends else 0
-    options = {"no-lockstep": draw(st.booleans()), "worlds": draw(st.sampled_from(["1", "2", "auto"]))}
-    return Suite(ranks, tests, deeds, endings, sizes, options, maxfail, draw(st.integers(0, 999)))
+    options = {"no-lockstep": draw(st.booleans()), "worlds": draw(st.sampled_from(["1", "2", "auto", "auto"]))}
+    default = draw(st.integers(1, ranks))
+    if default < ranks:
+        options["test-ranks"] = str(default)
+    # A try that has run ahead of a failure is void, so without lockstep a race need not count.
+    faults = FAULTS if options["no-lockstep"] else (*FAULTS, *RACES)
+    by_test = draw(st.dictionaries(test, st.tuples(rank, st.sampled_from((*faults, *HARMLESS))), max_size=4))
+    deeds = {(rank % sizes.get(test, default), test): deed for test, (rank, deed) in by_test.items()}
+    suite = Suite(ranks, tests, deeds, {}, sizes, options, seed=draw(st.integers(0, 999)))
+    suite.ids = {
+        one: kind
+        for one, kind in draw(st.dictionaries(test, st.sampled_from(IDS))).items()
+        if kind != "drawn" or not any(one == other for _, other in deeds)
+    }
+    suite.locked, suite.death = draw(st.frozensets(test)), draw(st.sampled_from([0, 0, 5]))
+    suite.gpus, suite.import_seconds = draw(st.sampled_from([0, 0, ranks])), draw(st.sampled_from([0, 0, 2]))
+    plain = [one for one in range(tests) if one not in suite.ids and sizes.get(one, default) == default]
+    suite.needs = {later: earlier for earlier, later in pairwise(plain) if draw(st.integers(0, 3)) == 0}
+    suite.bad_starts = draw(st.dictionaries(st.integers(1, 5), st.sampled_from(["import", "crash"]), max_size=2))
+    if ends:
+        suite.ends = draw(st.dictionaries(st.integers(0, default - 1), st.sampled_from(ENDS), max_size=2))
+        suite.maxfail = draw(st.sampled_from((0, 0, 1, 2)))
+    return suite
 
 
 def faulty_tests(suite):
-    return {f"t{test}" for (_, test), deed in suite.deeds.items() if deed != "skip"}
+    return {test for (_, test), deed in suite.deeds.items() if deed not in HARMLESS}
+
+
+def number_of(result):
+    return int(result.judged.test[1:].partition("[")[0])
+
+
+def results_of(verdict):
+    return [result for result in verdict.results if result.judged.test != "test_it.py"]
 
 
 @given(suites())
 def test_a_run_always_ends_and_is_green_only_with_full_evidence_from_every_rank(suite):
     verdict, _ = simulate(suite)
-    assert (verdict.outcome is Outcome.PASSED) == (not suite.ends and not faulty_tests(suite))
-    green = {
-        result.judged.test for result in verdict.results if result.judged.status in (Status.PASSED, Status.SKIPPED)
-    }
-    assert not faulty_tests(suite) & green
+    if faulty_tests(suite) or set(suite.ends.values()) - {"other-tests"}:
+        assert verdict.outcome is Outcome.FAILED
+    elif not (suite.ends or suite.bad_starts):
+        assert verdict.outcome is Outcome.PASSED
+    green = [result for result in results_of(verdict) if result.judged.status in (Status.PASSED, Status.SKIPPED)]
+    assert not faulty_tests(suite) & set(map(number_of, green))
 
 
 @given(suites(ends=False))
-@settings(max_examples=120)
-def test_exactly_the_faulty_tests_fail_and_no_slot_runs_two_tests_at_once(suite):
+@settings(max_examples=300, phases=[Phase.generate])  # Shrinking takes minutes, and the suites are small.
+def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(suite):
     verdict, ranks = simulate(suite)
-    assert {result.judged.test for result in verdict.failures} == faulty_tests(suite)
-    assert len(verdict.results) == suite.tests and not verdict.counts["not_run"] and not verdict.problems
-    for (_, slot, start, end), (_, other_slot, other_start, other_end) in combinations(ranks.runs, 2):
-        assert slot != other_slot or end <= other_start or other_end <= start
-    if not suite.options["no-lockstep"]:
-        ran = Counter(test for test, *_ in ranks.runs if f"t{test}" not in faulty_tests(suite))
-        sound = [test for test in range(suite.tests) if f"t{test}" not in faulty_tests(suite)]
-        assert ran == {test: suite.sizes.get(test, suite.ranks) for test in sound}
+    ledger, results = verdict.ledgers[0], results_of(verdict)
+    assert ranks.collected <= {result.judged.test for result in results}
+    assert set(map(number_of, results)) == set(range(suite.tests)) and not verdict.counts["not_run"]
+    assert Counter(ended.judged.test for ended in ledger.tries if ended.blame is None) == dict.fromkeys(
+        ledger.judged, 1
+    )
+    for result in results:
+        assert result.judged.status.red == (number_of(result) in faulty_tests(suite)), result.judged
+        assert result.judged.status is not Status.SKIPPED or "skip" in suite.deeds.values()
+        excuses = {retried.blame for _, retried in result.other_tries} - {Blame.UNDECIDED}
+        assert not excuses or "lost" in suite.deeds.values()
+    for one, other in combinations(ranks.tries, 2):
+        if one.step != other.step and max(one.start, other.start) + 1e-6 < min(one.end, other.end):
+            assert set(one.slots).isdisjoint(other.slots) and not {one.test, other.test} <= suite.locked
+    if not (suite.options["no-lockstep"] or suite.deeds or suite.needs):
+        assert set(Counter((each.id, each.rank) for each in ranks.tries).values()) == {1}
 
 
 def test_the_next_step_starts_while_the_last_one_is_still_ending():
@@ -71,8 +108,8 @@ def test_the_next_step_starts_while_the_last_one_is_still_ending():
 def test_worlds_import_while_others_still_run_tests():
     suite = Suite(2, 30, sizes=dict.fromkeys(range(15, 30), 1), options={"worlds": "auto"})
     _, ranks = simulate(suite)
-    last_large = max(end for test, _, _, end in ranks.runs if test < 15)
-    first_small = min(start for test, _, start, _ in ranks.runs if test >= 15)
+    last_large = max(each.end for each in ranks.tries if each.test < 15)
+    first_small = min(each.start for each in ranks.tries if each.test >= 15)
     assert first_small - last_large < END < START
 
 
@@ -92,10 +129,34 @@ def test_only_a_failure_that_differs_between_ranks_costs_a_new_step():
 
 
 @pytest.mark.parametrize("before", [{(0, 0): "skip"}, {(0, 0): "fail", (1, 0): "fail"}], ids=["skip", "even failure"])
-def test_a_failure_in_a_suspect_world_is_confirmed_in_a_fresh_one(before):
+def test_an_earlier_test_is_blamed_only_if_the_failure_comes_back_with_it(before):
     verdict, _ = simulate(Suite(2, 2, {**before, (1, 1): "victim"}))
     assert verdict.results[1].judged.status is Status.PASSED and not verdict.counts["flaky"]
-    assert [retried.blame for retried in verdict.ledgers[0].retried["t1"]] == [Blame.EARLIER_TEST]
+    assert [retried.blame for retried in verdict.ledgers[0].retried["t1"]] == [Blame.EARLIER_TEST] * 2
+    assert "fails again after t0" in verdict.warnings[0]
+    verdict, _ = simulate(Suite(2, 2, {**before, (1, 1): "race"}))
+    assert verdict.results[1].judged.status is Status.FAILED and not verdict.warnings
+    verdict, _ = simulate(Suite(2, 2, {**before, (1, 1): "race"}, options={"reruns": "1"}))
+    assert verdict.results[1].flaky
+
+
+def test_a_shape_that_never_starts_is_given_up_and_the_other_tests_run():
+    verdict, ranks = simulate(Suite(2, 4, sizes={0: 1, 1: 1}, bad_starts=dict.fromkeys(range(1, 9), "crash")))
+    assert (verdict.counts["passed"], verdict.counts["not_run"], len(verdict.problems), len(ranks.lives)) == (
+        2,
+        2,
+        1,
+        4,
+    )
+
+
+def test_a_restart_and_a_change_of_size_take_a_world_that_has_imported_ahead():
+    def longest_pause(import_seconds):
+        sizes = dict.fromkeys(range(60, 90), 1)
+        tries = simulate(Suite(2, 90, {(0, 30): "crash"}, sizes=sizes, import_seconds=import_seconds))[1].tries
+        return max(later.start - earlier.start for earlier, later in pairwise(tries))
+
+    assert longest_pause(2) == pytest.approx(longest_pause(0), abs=0.3)
 
 
 def test_an_error_in_collection_is_blamed_like_a_failed_test():
@@ -123,7 +184,7 @@ def test_a_teardown_that_cannot_be_repeated_counts_whatever_the_cluster_did():
 def test_only_the_test_that_failed_runs_again_and_only_as_often_as_allowed():
     verdict, ranks = simulate(Suite(2, 3, {(1, 0): "flaky", (0, 1): "fail"}, options={"reruns": "2"}))
     assert (verdict.counts["passed"], verdict.counts["flaky"], verdict.counts["failed"]) == (2, 1, 1)
-    assert Counter(test for test, slot, *_ in ranks.runs if slot == 1) == {0: 1, 1: 3, 2: 1}
+    assert Counter(each.test for each in ranks.tries if each.rank == 1) == {0: 2, 1: 3, 2: 1}
 
 
 def test_the_clock_counts_neither_a_suspension_nor_a_stop():

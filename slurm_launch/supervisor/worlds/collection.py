@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from slurm_launch.core.names import name_ranks, plural
-from slurm_launch.core.outcome import LaunchError, Outcome, Status, UsageError
+from slurm_launch.core.outcome import Outcome, Status, UsageError
 from slurm_launch.core.protocol import Collected, CollectionError, Item, Items
-from slurm_launch.rundir.events import Judged
+from slurm_launch.rundir.events import Concluded, Finding, Judged
 from slurm_launch.supervisor.suite.grouping import group, grouped_findings
 
 MAX_TESTS = 500_000
 
 
-class Collection:
+class RankCollections:
     """What the ranks of one world have collected. Each sends a digest, and one sends the list."""
 
     def __init__(self, hosts: Sequence[str], listings: dict[str, list[Item]]) -> None:
@@ -42,10 +42,10 @@ class Collection:
         """One rank for each list that is needed. Two lists are enough to show a difference."""
         return [ranks[0] for ranks, digest in self._groups()[:2] if digest not in self._listings]
 
-    def agreed(self) -> list[Item]:
+    def disagreement(self) -> Concluded | None:
         (ranks, digest), *others = self._groups()
         if not others:
-            return self._listings[digest]
+            return None
         ours, theirs = ([item.id for item in self._listings[key]] for key in (digest, others[0][1]))
         first, second = name_ranks(ranks, self._hosts), name_ranks(others[0][0], self._hosts)
         lines = [f"{second} collected other tests than {first}"]
@@ -63,7 +63,7 @@ class Collection:
                 ]
         if len(others) > 1:
             lines.append(f"There are {plural(len(others) + 1, 'different collection')} in all.")
-        raise LaunchError(Outcome.FAILED, "\n".join(lines))
+        return Concluded(Outcome.FAILED, lines[0], (Finding("details", "\n".join(lines[1:])),))
 
     def error_verdicts(self, step: str) -> list[Judged]:
         verdicts = []

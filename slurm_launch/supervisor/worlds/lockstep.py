@@ -4,19 +4,21 @@ from collections.abc import Sequence
 
 from slurm_launch.core import protocol
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
-from slurm_launch.supervisor.suite.collection import Collection
-from slurm_launch.supervisor.suite.test_run import TestRun
+from slurm_launch.supervisor.scheduling.dispatcher import Order
+from slurm_launch.supervisor.worlds.collection import RankCollections
+from slurm_launch.supervisor.worlds.leftovers import Leftovers
+from slurm_launch.supervisor.worlds.try_reports import TryReports
 
 
 class Session:
     """One pytest on each rank of a world. A script may have several, and its ranks need not keep pace."""
 
-    def __init__(self, number: int, collection: Collection) -> None:
+    def __init__(self, number: int, collection: RankCollections) -> None:
         self.number = number
         self.collection = collection
         self.stage = Stage.COLLECTING
         self.started: set[int] = set()
-        self.torn_down: set[int] = set()
+        self.torn_down: dict[int, protocol.FixturesTornDown] = {}
         self.statuses: dict[int, int] = {}  # pytest's own exit status.
         self.grace_from: float | None = None  # A rank has failed to collect, and its peers may wait for it.
 
@@ -27,8 +29,12 @@ class Lockstep:
     def __init__(self, hosts: Sequence[str], command_ranks: int, listings: dict[str, list[protocol.Item]]) -> None:
         """The first `command_ranks` ranks run pytest. Any others are workers."""
         self.incident: Incident | None = None
-        self.tests: dict[int, TestRun] = {}  # Handed out, by position. More than one only with --no-lockstep.
+        self.tests: dict[int, TryReports] = {}  # Handed out, by position. More than one only with --no-lockstep.
+        self.last_test: int | None = None  # The position of one after which no other is expected.
         self.exits: dict[int, int] = {}  # Those that were to be expected.
+        self.leftovers = Leftovers(hosts)
+        self.ranks_with_failures: set[int] = set()  # Their pytest will exit 1.
+        self.ranks_in_mpi: set[int] = set()  # Those that had it initialised when they last said.
         self.current = 0  # The session that the world's task is at.
         self._hosts = hosts
         self._command_ranks = command_ranks
@@ -39,11 +45,27 @@ class Lockstep:
 
     def session(self, number: int) -> Session:
         if number == len(self._sessions):
-            self._sessions.append(Session(number, Collection(self._hosts, self._listings)))
+            self._sessions.append(Session(number, RankCollections(self._hosts, self._listings)))
         return self._sessions[number]
 
     def session_of(self, rank: int) -> int:
         return self._session_of[rank].number if rank in self._session_of else 0
+
+    def begin_try(self, order: Order) -> None:
+        position = order.message.position
+        self.tests[position] = TryReports(order.assignment, self._hosts, self._command_ranks, order.limit)
+        if order.message.following is None:
+            self.last_test = position
+
+    def end_try(self, test: TryReports) -> None:
+        del self.tests[next(position for position, other in self.tests.items() if other is test)]
+        self.leftovers.end_test()
+        if not (test.case.waive or test.assignment.repeat_for) and test.failed:
+            self.ranks_with_failures.update(rank for rank, status in test.statuses().items() if status.red)
+
+    def may_have_unjoined_collective(self) -> bool:
+        """With --no-lockstep, the ranks' counts are those of different tests."""
+        return len(self.tests) == 1 and self.leftovers.operations_differ()
 
     def handle(self, rank: int, message: protocol.Message, now: float) -> None:
         if self.incident or rank in self.exits:
@@ -51,23 +73,34 @@ class Lockstep:
         # With --no-lockstep, a rank may report on a test that the world has given up.
         match message:
             case protocol.TryFinished() if test := self.tests.get(message.position):
-                test.add_finish(rank, message)
+                test.add_finish(rank, message, now)
+                self._note_mpi(rank, message.mpi_size)
             case protocol.PhaseReport() if test := self.tests.get(message.position):
                 test.add_phase_report(rank, message, now)
             case protocol.CallPassed() if test := self.tests.get(message.position):
                 test.called.add(rank)
             case protocol.FunctionTimeout() if test := self.tests.get(message.position):
-                test.limit_function(rank, message.seconds, now)
+                test.timer.limit_function(rank, message.seconds, now)
+            case protocol.TorchOperations() | protocol.TorchCollectives() | protocol.ProbeFoundMessage():
+                self.leftovers.add(rank, message)
+                if isinstance(message, protocol.TorchOperations) and self.may_have_unjoined_collective():
+                    next(iter(self.tests.values())).timer.grace_from = now  # On a GPU, a rank now waits for it.
             case protocol.Exited(code):
                 self._on_exited(rank, code, now)
             case protocol.ConnectionLost():
                 self.incident = self.describe(Cause.CONNECTION_LOST, now, rank)
-            case protocol.SessionStarted() if rank < self._command_ranks:
+            case protocol.SessionStarted(restarted=False) if rank < self._command_ranks:
                 self._on_session_started(rank, now)
             case protocol.Interrupted(text):
                 self.incident = self.describe(Cause.INTERRUPTED, now, rank, text=text)
             case _ if rank in self._session_of:
                 self._on_progress(rank, self._session_of[rank], message, now)
+
+    def _note_mpi(self, rank: int, size: int) -> None:
+        if size == len(self._hosts):
+            self.ranks_in_mpi.add(rank)
+        else:
+            self.ranks_in_mpi.discard(rank)
 
     def _on_session_started(self, rank: int, now: float) -> None:
         last = self._session_of.get(rank)
@@ -83,6 +116,7 @@ class Lockstep:
                 session.collection.add_error(rank, message)
             case protocol.Collected():
                 session.collection.reports[rank] = message
+                self._note_mpi(rank, message.mpi_size)
                 if session.collection.errors and session.grace_from is None:
                     session.grace_from = now
             case protocol.Items():
@@ -92,9 +126,9 @@ class Lockstep:
             case protocol.TeardownFinished():
                 self._tearing_down.discard(rank)
                 if test := self._test_of(rank):
-                    test.since = now  # That teardown was not this test's time.
+                    test.timer.since = now  # That teardown was not this test's time.
             case protocol.FixturesTornDown():
-                session.torn_down.add(rank)
+                session.torn_down[rank] = message
             case protocol.SessionFinished(status) if rank in session.torn_down:
                 session.statuses[rank] = status
             case protocol.SessionFinished() if session.stage is Stage.COLLECTING:
@@ -109,14 +143,15 @@ class Lockstep:
             expected = rank in self._session_of and rank in self._session_of[rank].torn_down
         else:
             # A leader dismisses its workers in its last test's teardown, or later.
-            in_last_test = not code and any(test.last for test in self.tests.values())
-            expected = in_last_test or self.session(self.current).stage is Stage.FINISHING
+            expected = (not code and self.last_test in self.tests) or self.session(
+                self.current
+            ).stage is Stage.FINISHING
         if expected:
             self.exits[rank] = code
         else:
             self.incident = self.describe(Cause.EXITED, now, rank, code)
 
-    def _test_of(self, rank: int | None) -> TestRun | None:
+    def _test_of(self, rank: int | None) -> TryReports | None:
         """The one that this rank is in, or else the oldest."""
         unfinished = (test for test in self.tests.values() if rank not in test.done)
         return next(unfinished, None) or next(iter(self.tests.values()), None)
@@ -149,7 +184,7 @@ class Lockstep:
             limit=limit,
             text=text,
             test=test,
-            duration=now - test.began if test and test.began else 0.0,
+            duration=now - test.timer.began if test and test.timer.began else 0.0,
             finished_ranks=frozenset(finished_ranks),
             uncollectable=bool(session.collection.errors),
         )

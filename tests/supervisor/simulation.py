@@ -62,6 +62,7 @@ class Suite:
     deeds: dict = field(default_factory=dict)  # By rank and test. The rest pass.
     ends: dict = field(default_factory=dict)  # By rank.
     sizes: dict = field(default_factory=dict)  # By test.
+    seconds: dict = field(default_factory=dict)  # By test. The rest are short.
     options: dict = field(default_factory=dict)
     maxfail: int = 0
     seed: int = 0
@@ -253,7 +254,7 @@ class Ranks:
         position, deed = order.position, self.deed(step, rank, order, test, item, earlier)
         slots = step.request.world.place.ranks[rank] if step.request.world else (rank,)
         self._tries.append(mine := Try(test, item.id, rank, step.name, slots, None, self.now()))
-        await asyncio.sleep(self.chance.uniform(0.01, 0.3))
+        await asyncio.sleep(self.suite.seconds.get(test) or self.chance.uniform(0.01, 0.3))
         results = {"pass": Status.PASSED, "skip": Status.SKIPPED, "xfail": Status.XFAILED}
         result = results.get(deed, Status.FAILED)
         if deed in ("fail", "fail-and-hang", "skip", "xfail"):

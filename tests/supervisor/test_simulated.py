@@ -37,7 +37,7 @@ def suites(draw, ends=True):
     faults = FAULTS if options["no-lockstep"] else (*FAULTS, *RACES)
     by_test = draw(st.dictionaries(test, st.tuples(rank, st.sampled_from((*faults, *HARMLESS))), max_size=4))
     deeds = {(rank % sizes.get(test, default), test): deed for test, (rank, deed) in by_test.items()}
-    suite = Suite(ranks, tests, deeds, {}, sizes, options, seed=draw(st.integers(0, 999)))
+    suite = Suite(ranks, tests, deeds, sizes=sizes, options=options, seed=draw(st.integers(0, 999)))
     suite.ids = {
         one: kind
         for one, kind in draw(st.dictionaries(test, st.sampled_from(IDS))).items()
@@ -111,6 +111,12 @@ def test_worlds_import_while_others_still_run_tests():
     last_large = max(each.end for each in ranks.tries if each.test < 15)
     first_small = min(each.start for each in ranks.tries if each.test >= 15)
     assert first_small - last_large < END < START
+
+
+def test_no_test_waits_behind_a_long_one_while_slots_are_free():
+    options = {"worlds": "auto", "test-ranks": "1", "test-timeout": "100"}
+    _, ranks = simulate(Suite(2, 3, {(0, 1): "crash"}, seconds={0: 50, 2: 50}, options=options))
+    assert max(each.start for each in ranks.tries) < 5 * START
 
 
 def test_there_is_no_storm_of_steps():

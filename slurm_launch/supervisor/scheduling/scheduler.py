@@ -79,6 +79,7 @@ class Scheduler:
         self._takers: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # They will take more tests.
         self._unused: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # Of those, the ones that have had none.
         self._to_offer: defaultdict[WorldKind, set[WorldId]] = defaultdict(set)  # Used, and their slots not offered.
+        self._expected_through: dict[WorldKind, float] = {}  # A test that is slower than its forecast makes it wrong.
 
     def state_of(self, world: WorldId) -> WorldState:
         return self._states.get(world, WorldState.GONE)
@@ -148,11 +149,12 @@ class Scheduler:
             if worlds and (kind.isolated or self._is_near_its_end(kind, demands.get(kind))):
                 while worlds:
                     self.slots.offer(worlds.pop(), done=False)
+        self._expected_through = {kind: end for kind, end in self._expected_through.items() if kind in demands}
         if not (self.slots.free or self.slots.soon_free):
             return []
         started = []
         for kind in self._by_priority(demands):
-            while self._needs_another_world(kind, demands[kind]):
+            while self._needs_another_world(kind, demands[kind], now):
                 if spare := self._usable_spare(kind):
                     self.move(spare, WorldState.STARTING, now)
                 elif self._has_room() and (place := self._place_for(kind, demands[kind])):
@@ -200,7 +202,7 @@ class Scheduler:
             return True
         return left is not None and left <= 2 * (self._start_cost or 0) + len(self.layout) / STEPS_A_SECOND
 
-    def _needs_another_world(self, kind: WorldKind, demand: Demand) -> bool:
+    def _needs_another_world(self, kind: WorldKind, demand: Demand, now: float) -> bool:
         takers, unused = self.takers(kind), len(self._unused[kind])
         if self.slots.staying >= self._limits.at_work:
             return False
@@ -211,8 +213,10 @@ class Scheduler:
         if takers >= self._limits.at_work or demand.parallelism <= available:
             return False
         # A start is the cost to avoid: the worlds at hand may be through before another is up.
-        left = self._seconds_left(kind, demand)
-        return left is None or left > (self._start_cost or 0)
+        left, cost = self._seconds_left(kind, demand), self._start_cost or 0
+        if left is None or left > cost:
+            return True
+        return not unused and now > self._expected_through.setdefault(kind, now + cost)
 
     def _usable_spare(self, kind: WorldKind) -> WorldId | None:
         available = self.slots.free | self.slots.soon_free if self.one_at_a_time else self.slots.free

@@ -24,6 +24,7 @@ from slurm_launch.supervisor.worlds.world import World, WorldContext
 from slurm_launch.supervisor.worlds.wrap_up import wrap_up
 
 _FIRST_SPARE_AFTER = 0.5  # A suite that is over by then needs none.
+_RECONSIDER_AFTER = 0.5  # While all worlds are in long tests, no event asks for another.
 
 
 class Pool:
@@ -98,7 +99,8 @@ class Pool:
             return [world for world, task in self._tasks.items() if task.done()]
 
         while self._tasks:
-            await self._attempt.clock.until(ended, self._task_ends)
+            if not await self._attempt.clock.until(ended, self._task_ends, _RECONSIDER_AFTER):
+                self._start_worlds()
             for world in ended():
                 self._tasks.pop(world).result()
             if self._dispatcher.can_conclude and not self._dispatcher.has_work:

@@ -161,7 +161,7 @@ class CollectedItems:
         launch: dict[str, Any] = {}
         for mark in reversed(marks):
             if mark.name == "launch":
-                launch.update(mark.kwargs, **({"a positional argument": None} if mark.args else {}))
+                launch.update(mark.kwargs, **({"a positional argument": True} if mark.args else {}))
         if launch:
             described["launch"] = json.dumps(launch, default=_as_json)
         return described

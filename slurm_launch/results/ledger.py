@@ -27,6 +27,7 @@ from slurm_launch.rundir.events import (
     Running,
     SlotsFound,
     StepBegan,
+    StepPhase,
     SuiteProperty,
     Warned,
     Widened,
@@ -215,6 +216,7 @@ class Ledger:
                     self._unplanned[event.test] = self.plan.session
                 self._end_try(attempt, entry.at, event, None, "")
             case Running():
+                attempt.close_try(event.test)  # Its last world may have given it back.
                 attempt.running[event.step] = event.test
                 attempt.open_tries[event.test] = OpenTry(event.step, entry.at)
             case Retried():
@@ -244,6 +246,8 @@ class Ledger:
                 if not attempt.slots and event.role == self.info.judged_role:
                     attempt.slots = event.hosts
             case NodePhase() if not attempt.conclusion:
+                if event.phase is StepPhase.ENDED:
+                    attempt.running.pop(event.step, None)
                 attempt.timeline.append(entry)
             case JunitWanted():
                 self._want_junit(event.path)

@@ -186,6 +186,41 @@ def test_a_conftest_may_leave_by_os_exit_but_not_hide_a_failure(any_pytest):
     assert any_pytest.run("--", "pytest", expect=1, **PLAIN).counts == {"passed": 1, "failed": 1}
 
 
+def test_a_conftest_may_start_python_again(local):
+    local.write(
+        "conftest.py",
+        """
+        import os, sys
+        if "AGAIN" not in os.environ:
+            os.execve(sys.executable, [sys.executable, "-m", "pytest", *sys.argv[1:]], {**os.environ, "AGAIN": "1"})
+        """,
+    )
+    local.plain_tests("def test_it(): assert rank == 0 and os.environ['AGAIN']")
+    assert "rank 1" in local.run("--", "pytest", expect=1, **PLAIN).failure("test_it")
+
+
+def test_a_command_that_turns_out_to_run_pytest_is_judged_test_by_test(local):
+    local.write("check", "#!/bin/sh\npytest")
+    local.plain_tests("@pytest.mark.launch(timeout=0.5)\ndef test_hangs(): time.sleep(500)\ndef test_after(): pass")
+    assert local.run("--", "./check", expect=1, **PLAIN).kinds == {"test_hangs": "failure", "test_after": "passed"}
+    local.write("check", "#!/bin/sh\n[ $SLURM_LAUNCH_RANK = 1 ] || pytest -k after")
+    assert "test_after" not in local.run("--", "./check", **PLAIN).cases
+
+
+def test_ranks_that_go_on_together_after_a_failed_subtest_are_not_called_stuck(local):
+    local.mpi_tests(
+        """
+        def test_orders(subtests):
+            for order in range(3):
+                with subtests.test(order=order):
+                    time.sleep(0.7 * order); comm.Barrier()
+                    assert rank or order == 1, f"order {order} diverged"
+        """
+    )
+    text = local.run("--", "pytest", expect=1, **PAIR).failure("test_orders")
+    assert "order 0 diverged" in text and "order 2 diverged" in text
+
+
 def test_several_pytests_at_once_on_one_rank_are_refused_with_advice(local):
     local.plain_tests("def test_it(): time.sleep(500)")
     run = local.run("--", "sh", "-c", "pytest & pytest; wait", expect=4, **PLAIN)

@@ -5,6 +5,7 @@ import ast
 from slurm_launch.core import processes, protocol
 from slurm_launch.core.step import PytestSpec
 from slurm_launch.plugin import channel, stacks
+from slurm_launch.plugin.takeover import overrides
 from slurm_launch.rundir.events import Caching, Summarising
 from tests.supplies import CHECKOUT
 
@@ -23,7 +24,7 @@ def test_each_message_that_the_plugin_sends_is_a_record_with_those_fields():
     for call in sent:
         record, named = getattr(protocol, call.args[0].value), {keyword.arg for keyword in call.keywords}
         assert not issubclass(record, protocol.PluginOrder) and named - {None} <= set(record._fields)
-        assert record._required <= named
+        assert {name for name in record._fields if not hasattr(record, name)} <= named
     assert calls_of("_send_report")
     for call in calls_of("_send_report"):
         assert {keyword.arg for keyword in call.keywords} <= set(protocol.PhaseReport._fields)
@@ -42,13 +43,12 @@ def test_the_plugin_takes_every_order_and_reads_only_their_fields():
 
 def test_the_settings_that_it_sends_are_the_records():
     (reader,) = (node for node in NODES if getattr(node, "name", "") == "_read_settings")
-    keys = {key.value for key in reader.body[-1].value.keys}
-    assert keys | {"timeout"} == set(protocol.Settings._fields) >= set(Summarising._fields)
+    keys = {key.value for key in reader.body[-1].value.keys if key} | set(overrides._JUNIT_SETTINGS)
+    assert keys | {"timeout", "coverage"} == set(protocol.Settings._fields) >= set(Summarising._fields)
     assert protocol.CacheUse._fields == Caching._fields
 
 
 def test_both_sides_agree_on_the_spec_and_the_signal():
-    assert set(channel.RankSpec.__annotations__) - {"inbox", "parent", "step", "scratch", "coverage_file"} <= set(
-        PytestSpec._fields
-    )
+    of_the_parent = {"inbox", "parent", "step", "scratch", "coverage_file", "undecided"}
+    assert set(channel.RankSpec.__annotations__) - of_the_parent <= set(PytestSpec._fields)
     assert stacks.STACK_SIGNAL == processes.STACK_SIGNAL

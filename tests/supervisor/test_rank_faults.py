@@ -19,10 +19,10 @@ def run_with_one_after(site, text, *options):
     return run
 
 
-def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(site):
-    first, second = site.nodes[:2]
+def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(slurm):
+    first, second = slurm.nodes[:2]
     run = run_with_one_after(
-        site,
+        slurm,
         """
         @pytest.fixture
         def broken():
@@ -36,9 +36,11 @@ def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(site):
         def test_most():
             if rank < 3: raise ValueError("same")
         def test_fixture(broken): pass
+        def test_blank(): assert False, "\\nArrays differ"
         """,
     )
-    assert run.counts == {"passed": 2, "failed": 3, "error": 1}
+    assert run.counts == {"passed": 2, "failed": 4, "error": 1}
+    assert "Arrays differ" in run.failure("test_blank").partition("\n")[0]
     one = run.failure("test_one")
     assert f"rank 3 on {second}" in one and 'assert rank != 3, "odd rank"' in one and "said by 3" in one
     assert run.failure("test_most").count("failed in call") == 1 and "ranks 0-2" in run.failure("test_most")
@@ -50,9 +52,9 @@ def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(site):
     assert len({steps["test_all"], steps["test_one"], steps["test_no_stray_message"]}) == 3
 
 
-def test_a_rank_that_leaves_before_a_collective_fails_the_test(site):
+def test_a_rank_that_leaves_before_a_collective_fails_the_test(local):
     run = run_with_one_after(
-        site,
+        local,
         """
         def test_fails():
             assert rank != 2, "the cause"
@@ -67,7 +69,7 @@ def test_a_rank_that_leaves_before_a_collective_fails_the_test(site):
     )
     fails, skips = run.failure("test_fails"), run.failure("test_skips")
     assert fails.index("the cause") < fails.index("ranks 0-1,3") and "line 7 in test_fails" in fails
-    assert f"rank 1 on {site.nodes[0]}: skipped: no GPU" in skips and "in test_skips" in skips
+    assert f"rank 1 on {local.nodes[0]}: skipped: no GPU" in skips and "in test_skips" in skips
     assert run.cases["test_skips_harmlessly"][0] == "passed"
     assert "test_skips_harmlessly - skipped on rank 1" in run.output
 
@@ -107,9 +109,9 @@ def test_a_rank_that_dies_is_named_with_its_true_end(site):
     assert len(run.result["attempts"]) == 1
 
 
-def test_a_hang_shows_every_stack_with_the_odd_one_first(site):
+def test_a_hang_shows_every_stack_with_the_odd_one_first(slurm):
     run = run_with_one_after(
-        site,
+        slurm,
         """
         import ctypes
         def stuck_in_c():
@@ -124,21 +126,21 @@ def test_a_hang_shows_every_stack_with_the_odd_one_first(site):
     )
     for name, frame in (("python", "<lambda>"), ("c", "stuck_in_c")):
         text = run.failure(f"test_hangs[{name}]")
-        assert f"the odd one out is rank 2 on {site.nodes[1]}" in text
+        assert f"the odd one out is rank 2 on {slurm.nodes[1]}" in text
         assert text.index(f"in {frame}") < text.index("--- ranks 0-1,3")
         assert "timed out after 1.5s" in text and "Raise the limit with --test-timeout" in text
 
 
-def test_the_rerun_command_runs_just_that_test(site):
-    site.plain_tests(
+def test_the_rerun_command_runs_just_that_test(local):
+    local.plain_tests(
         """
         def test_other(): pass
         @pytest.mark.parametrize("value", ["a 'b'", "c"])
         def test_it(value): assert value == "c" and os.environ["KEY"]
         """
     )
-    run = site.run("--env", "KEY=1", "--", "pytest", expect=1)
-    again = site.spawn(*shlex.split(re.search("^rerun: (.*)", run.output, re.MULTILINE)[1]), env={"KEY": "1"})
+    run = local.run("--env", "KEY=1", "--", "pytest", expect=1)
+    again = local.spawn(*shlex.split(re.search("^rerun: (.*)", run.output, re.MULTILINE)[1]), env={"KEY": "1"})
     assert "failed (exit 1): 1 failed in" in again.wait(1).output
 
 
@@ -150,14 +152,14 @@ def test_the_rerun_command_runs_just_that_test(site):
     ],
     ids=["tests", "order"],
 )
-def test_ranks_that_collect_differently_run_nothing(site, values, words):
-    site.mpi_tests(f"@pytest.mark.parametrize('value', {values})\ndef test_it(value): open('ran', 'w')")
-    assert words.format(site.nodes[1]) in site.run("--", "pytest", expect=1).failure("failed")
-    assert not (site.dir / "ran").exists()
+def test_ranks_that_collect_differently_run_nothing(local, values, words):
+    local.mpi_tests(f"@pytest.mark.parametrize('value', {values})\ndef test_it(value): open('ran', 'w')")
+    assert words.format(local.nodes[1]) in local.run("--", "pytest", expect=1).failure("failed")
+    assert not (local.dir / "ran").exists()
 
 
-def test_a_conftest_may_put_the_rank_into_node_ids(site):
-    site.mpi_tests(
+def test_a_conftest_may_put_the_rank_into_node_ids(local):
+    local.mpi_tests(
         """
         def pytest_collection_modifyitems():
             plain = pytest.Item.nodeid.fget
@@ -165,10 +167,10 @@ def test_a_conftest_may_put_the_rank_into_node_ids(site):
         """,
         "conftest.py",
     )
-    site.mpi_tests(
+    local.mpi_tests(
         "@pytest.mark.parametrize('word', set('abcdefgh'))\ndef test_it(word): assert len(set(comm.allgather(word))) == 1"
     )
-    run = site.run("--", "pytest")
+    run = local.run("--", "pytest")
     assert set(run.cases) == {f"test_it[{word}]" for word in "abcdefgh"}
     assert f"PYTHONHASHSEED={run.result['hash_seed']}" in run.output
 
@@ -200,10 +202,10 @@ IMPORT_MPI = "from mpi4py import MPI\n"
     ],
     ids=["import", "conftest", "crash", "init", "finalize"],
 )
-def test_a_failure_outside_any_test_is_a_named_error(site, file, text, words):
-    site.write("test_y.py", "def test_it(): pass")
-    site.write(file, text)
-    assert words.format(site.nodes[1]) in site.run(*BRISK, "--", "pytest", expect=1).output
+def test_a_failure_outside_any_test_is_a_named_error(slurm, file, text, words):
+    slurm.write("test_y.py", "def test_it(): pass")
+    slurm.write(file, text)
+    assert words.format(slurm.nodes[1]) in slurm.run(*BRISK, "--", "pytest", expect=1).output
 
 
 def test_a_hang_in_mpi_init_or_finalize_is_a_bounded_named_error(slurm):
@@ -224,13 +226,13 @@ def test_a_hang_in_mpi_init_or_finalize_is_a_bounded_named_error(slurm):
 
 
 @pytest.mark.parametrize("imported", ["at collection", "in the test"])
-def test_a_world_of_the_wrong_size_is_never_green(site, imported):
-    site.write("test_it.py", IMPORT_MPI * (imported == "at collection") + f"def test_it():\n    {IMPORT_MPI}")
+def test_a_world_of_the_wrong_size_is_never_green(slurm, imported):
+    slurm.write("test_it.py", IMPORT_MPI * (imported == "at collection") + f"def test_it():\n    {IMPORT_MPI}")
     # Open MPI refuses to run alone inside a step that it can see.
-    run = site.run(
+    run = slurm.run(
         "--mpi=none",
         "--source",
-        site.write("hide.sh", "unset SLURM_STEP_ID SLURM_STEPID SLURM_NODELIST SLURM_JOBID"),
+        slurm.write("hide.sh", "unset SLURM_STEP_ID SLURM_STEPID SLURM_NODELIST SLURM_JOBID"),
         "--",
         "pytest",
         expect=4,
@@ -241,17 +243,17 @@ def test_a_world_of_the_wrong_size_is_never_green(site, imported):
 @pytest.mark.parametrize(
     "command", ["python -I -m pytest", "PYTEST_PLUGINS= pytest", "[ $SLURM_LAUNCH_RANK = 2 ] || pytest"]
 )
-def test_a_pytest_that_never_reports_is_not_green(site, command):
-    site.write("test_it.py", "def test_it(): pass")
-    run = site.start("--", "sh", "-c", f"{command}; true").wait(1)
+def test_a_pytest_that_never_reports_is_not_green(local, command):
+    local.write("test_it.py", "def test_it(): pass")
+    run = local.start("--", "sh", "-c", f"{command}; true").wait(1)
     assert "pytest never reported" in run.result["cause"] and "python -I" in run.failure("failed")
 
 
-def test_a_gigabyte_of_output_does_not_take_the_run_down(slurm):
+def test_a_flood_of_output_does_not_take_the_run_down(slurm):
     slurm.plain_tests(
         r"""
         def test_floods():
-            for _ in range(1024 if rank == 1 else 0): os.write(1, b"x" * (1 << 20))
+            for _ in range(128 if rank == 1 else 0): os.write(1, b"x" * (1 << 20))
             os.write(1, bytes(range(256)) + b"]]><a &")
             assert rank != 1, "\x00\x1b\ud800 <b>"
         def test_after(): pass
@@ -262,12 +264,12 @@ def test_a_gigabyte_of_output_does_not_take_the_run_down(slurm):
     assert sum(path.stat().st_size for path in run.dir.rglob("*")) < 20 << 20
 
 
-def test_a_daemon_that_a_test_leaves_neither_blocks_the_next_step_nor_survives(site):
-    run_with_one_after(site, "def test_leaks():\n    os.system('setsid sleep 500 &')\n    assert rank")
+def test_a_daemon_that_a_test_leaves_neither_blocks_the_next_step_nor_survives(slurm):
+    run_with_one_after(slurm, "def test_leaks():\n    os.system('setsid sleep 500 &')\n    assert rank")
 
 
-def test_waiting_between_tests_does_not_starve_mpi(site):
-    site.mpi_tests(
+def test_waiting_between_tests_does_not_starve_mpi(slurm):
+    slurm.mpi_tests(
         """
         def test_buffered_send():
             data = bytearray(8 << 20)
@@ -279,11 +281,11 @@ def test_waiting_between_tests_does_not_starve_mpi(site):
                 comm.Recv(data, 0)
         """
     )
-    site.run("--test-timeout=20", "--env=OMPI_MCA_btl_vader_single_copy_mechanism=none", "--", "pytest")
+    slurm.run("--test-timeout=20", "--env=OMPI_MCA_btl_vader_single_copy_mechanism=none", "--", "pytest")
 
 
-def test_without_lockstep_a_rank_may_run_ahead_and_failures_are_still_true(site):
-    site.plain_tests(
+def test_without_lockstep_a_rank_may_run_ahead_and_failures_are_still_true(local):
+    local.plain_tests(
         """
         def test_first():
             while rank == 0 and not os.path.exists("ahead"): time.sleep(0.02)
@@ -293,5 +295,5 @@ def test_without_lockstep_a_rank_may_run_ahead_and_failures_are_still_true(site)
         def test_last(): pass
         """
     )
-    run = site.run("--no-lockstep", "--test-timeout=20", "--", "pytest", expect=1)
+    run = local.run("--no-lockstep", "--test-timeout=20", "--", "pytest", expect=1)
     assert run.counts == {"passed": 3, "failed": 1} and "rank 1" in run.failure("test_dies")

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests import supplies
+from tests.plugin.plain_pytest import torch_bin
 
 NO_SHAPE = {"shape": ()}
 
@@ -18,9 +19,9 @@ def roles(site, text):
     return ("--config", "roles.toml")
 
 
-def test_the_mpi_example(site):
-    example(site, "mpi")
-    assert site.run("--", "pytest").counts == {"passed": 6}
+def test_the_mpi_example(slurm):
+    example(slurm, "mpi")
+    assert slurm.run("--", "pytest").counts == {"passed": 6}
 
 
 def test_the_services_example(site):
@@ -30,14 +31,14 @@ def test_the_services_example(site):
     assert "GET /health" in run.logs("backend-*-rank0.log")
 
 
-def test_the_leader_example(site):
-    example(site, "leader")
-    assert site.run("--workers", "python worker.py", "--", "pytest").counts == {"passed": 2}
+def test_the_leader_example(slurm):
+    example(slurm, "leader")
+    assert slurm.run("--workers", "python worker.py", "--", "pytest").counts == {"passed": 2}
 
 
-def test_the_ranks_example_costs_one_launch_per_size(site):
-    example(site, "ranks")
-    run = site.run("--", "pytest")
+def test_the_ranks_example_costs_one_launch_per_size(slurm):
+    example(slurm, "ranks")
+    run = slurm.run("--", "pytest")
     assert run.counts == {"passed": 5, "skipped": 1}
     assert [len(step["hosts"]) for step in run.events("StepBegan")] == [4, 1, 2, 4]
     assert "needs 64 ranks, and the run has 4" in run.cases["test_that_is_skipped_in_a_small_allocation"][1]
@@ -47,9 +48,8 @@ def test_the_ranks_example_costs_one_launch_per_size(site):
 @pytest.mark.torch
 def test_the_torch_example_names_the_rank_and_the_next_test_passes(slurm):
     example(slurm, "torch")
-    env = supplies.cached("torch", lambda path: supplies.environment(path, "torch==2.13.0", "pytest"))
     run = slurm.run(
-        "--mpi=none", "--torch-env", "--failure-grace=2", "--", env / "bin/pytest", shape=("-N2",), expect=1
+        "--mpi=none", "--torch-env", "--failure-grace=2", "--", torch_bin() / "pytest", shape=("-N2",), expect=1
     )
     assert run.counts == {"passed": 2, "failed": 1}
     assert run.failure("test_one_rank_fails_before_the_collective").startswith(
@@ -57,8 +57,8 @@ def test_the_torch_example_names_the_rank_and_the_next_test_passes(slurm):
     )
 
 
-def test_torch_env_is_what_torchrun_sets(site):
-    site.mpi_tests(
+def test_torch_env_is_what_torchrun_sets(slurm):
+    slurm.mpi_tests(
         """
         import socket
         def test_it():
@@ -71,28 +71,28 @@ def test_torch_env_is_what_torchrun_sets(site):
             comm.Barrier()
         """
     )
-    site.run("--torch-env", "--", "pytest")
+    slurm.run("--torch-env", "--", "pytest")
 
 
-def test_a_workers_death_fails_the_running_test_and_the_next_has_new_workers(site):
-    example(site, "leader")
-    site.write("test_leader.py", (site.dir / "test_leader.py").read_text().replace("[3, -4]", "[3, 'x', -4]"))
-    site.write(
+def test_a_workers_death_fails_the_running_test_and_the_next_has_new_workers(slurm):
+    example(slurm, "leader")
+    slurm.write("test_leader.py", (slurm.dir / "test_leader.py").read_text().replace("[3, -4]", "[3, 'x', -4]"))
+    slurm.write(
         "worker.py",
-        (site.dir / "worker.py")
+        (slurm.dir / "worker.py")
         .read_text()
         .replace(
             "    comm.send(",
             "    if number == 'x' and comm.rank == 2: __import__('os').abort()\n    comm.send(0 if number == 'x' else ",
         ),
     )
-    run = site.run("--workers", "python worker.py", "--", "pytest", expect=1)
+    run = slurm.run("--workers", "python worker.py", "--", "pytest", expect=1)
     assert run.counts == {"passed": 2, "failed": 1}
-    assert f"worker rank 2 on {site.nodes[1]} was killed by SIGABRT" in run.failure("test_every_worker_squares[x]")
+    assert f"worker rank 2 on {slurm.nodes[1]} was killed by SIGABRT" in run.failure("test_every_worker_squares[x]")
 
 
-def test_a_scrubbed_pytest_can_launch_mpi_itself(site):
-    site.plain_tests(
+def test_a_scrubbed_pytest_can_launch_mpi_itself(slurm):
+    slurm.plain_tests(
         """
         import subprocess
         def test_it():
@@ -102,11 +102,11 @@ def test_a_scrubbed_pytest_can_launch_mpi_itself(site):
             assert subprocess.check_output(argv, text=True).count("3") == 3
         """
     )
-    site.run("--scrub-mpi-env", "--workers=sleep 500", "--", "pytest", shape=("-N2",))
+    slurm.run("--scrub-mpi-env", "--workers=sleep 500", "--", "pytest", shape=("-N2",))
 
 
-def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(site):
-    site.write(
+def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(slurm):
+    slurm.write(
         "serve.py",
         """
         import os, signal, sys, time
@@ -121,15 +121,15 @@ def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(site
         time.sleep(500)
         """,
     )
-    site.write("first.ready", "left by an earlier run")
-    site.plain_tests(
+    slurm.write("first.ready", "left by an earlier run")
+    slurm.plain_tests(
         """
         def test_dies(): os._exit(1)
         def test_addresses(): assert os.environ["AT"].count(",") == 1 and os.environ["AT"].endswith("{a.host} {} {first}")
         """
     )
     config = roles(
-        site,
+        slurm,
         """
         install = "echo >> installs"
         [roles.first]
@@ -150,15 +150,15 @@ def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(site
         env = { AT = "{first.hosts} {a.host} {} {first}" }
         """,
     )
-    run = site.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
+    run = slurm.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
     assert run.counts == {"passed": 1, "failed": 1}
-    assert (site.dir / "events").read_text().splitlines() == [
+    assert (slurm.dir / "events").read_text().splitlines() == [
         "start first 2",
         "start second 3",
         "stop second 3",
         "stop first 2",
     ]
-    assert (site.dir / "installs").read_text() == "\n\n"
+    assert (slurm.dir / "installs").read_text() == "\n\n"
     assert run.logs("second-*-rank*.log").count("flushed") == 3
 
 
@@ -177,22 +177,22 @@ def test_roles_have_their_own_worlds_share_an_install_and_outlast_a_restart(site
     ],
     ids=["exits", "never ready", "exits mid-test"],
 )
-def test_a_service_that_fails_fails_the_run_at_once(site, service, words):
-    site.plain_tests("def test_it(): open('testing', 'w'); time.sleep(500)")
-    config = roles(site, f'[roles.api]\n{service}\n[roles.tests]\nafter = ["api"]')
-    run = site.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
+def test_a_service_that_fails_fails_the_run_at_once(local, service, words):
+    local.plain_tests("def test_it(): open('testing', 'w'); time.sleep(500)")
+    config = roles(local, f'[roles.api]\n{service}\n[roles.tests]\nafter = ["api"]')
+    run = local.run(*config, "--", "pytest", expect=1, **NO_SHAPE)
     assert "service api" in run.result["cause"] and words in run.result["cause"]
     assert "out of memory" in run.failure("failed")
 
 
-def test_a_stuck_teardown_neither_turns_the_run_red_nor_holds_the_nodes(site):
-    site.write(
+def test_a_stuck_teardown_neither_turns_the_run_red_nor_holds_the_nodes(slurm):
+    slurm.write(
         "stuck.sh", "#!/bin/sh\ntrap 'ls .slurm-launch/*/result.json' TERM\ntouch up; while :; do sleep 0.1; done"
     )
     config = roles(
-        site, '[roles.api]\ncommand = ["./stuck.sh"]\nready = { file = "up" }\nstop-timeout = 1\n[roles.tests]'
+        slurm, '[roles.api]\ncommand = ["./stuck.sh"]\nready = { file = "up" }\nstop-timeout = 1\n[roles.tests]'
     )
-    run = site.run(*config, "--", "true", **NO_SHAPE)
+    run = slurm.run(*config, "--", "true", **NO_SHAPE)
     assert "service api was killed after 1" in run.result["warnings"][0]
     assert "result.json\n" in run.logs("api-*-rank0.log") and "No such file" not in run.logs("api-*")
 

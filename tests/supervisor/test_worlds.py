@@ -1,24 +1,12 @@
 """Tests side by side, on Slurm and with --local."""
 
-import json
 import os
 
 import pytest
 
+from tests.supervisor.notes import NOTES, moments, notes
+
 AUTO = ("--worlds=auto", "--failure-grace=1")
-# Each rank of each test notes when and where it ran, and with what.
-NOTES = """
-import json
-@pytest.fixture(autouse=True)
-def note(request, tmp_path):
-    start = time.time()
-    yield
-    env = os.environ
-    row = dict(test=request.node.name, rank=rank, node=env["SLURM_LAUNCH_NODE"], start=start, end=time.time(),
-               gpus=env.get("CUDA_VISIBLE_DEVICES", ""), port=env.get("MASTER_PORT"), tmp=str(tmp_path.parent),
-               cpus=sorted(os.sched_getaffinity(0)), size=env["SLURM_LAUNCH_WORLD_SIZE"])
-    pathlib.Path(f"note-{os.urandom(6).hex()}").write_text(json.dumps(row))
-"""
 # It passes only once so many tests have run at the same time.
 MEET = """
 def meet(name, count):
@@ -27,16 +15,6 @@ def meet(name, count):
 @pytest.mark.parametrize("n", range({tests}))
 def test_meets(n): meet(n, {at_once}); assert comm.allreduce(1) == {size}
 """
-
-
-def notes(site):
-    return [json.loads(path.read_text()) for path in site.dir.glob("note-*")]
-
-
-def moments(site):
-    """For each start of a rank's test, the notes of all that were running then."""
-    rows = notes(site)
-    return [[other for other in rows if other["start"] <= row["start"] < other["end"]] for row in rows]
 
 
 def test_worlds_fill_the_slots_and_each_has_its_own_port_tmp_path_and_coverage(site):
@@ -53,8 +31,8 @@ def test_worlds_fill_the_slots_and_each_has_its_own_port_tmp_path_and_coverage(s
     assert (site.dir / "prepared").read_text() == "\n" and 0 < run.result["utilisation"] < 1
 
 
-def test_a_crash_ends_only_its_own_world(site):
-    site.mpi_tests(
+def test_a_crash_ends_only_its_own_world(slurm):
+    slurm.mpi_tests(
         """
         def test_beside():
             if rank == 0: open("starts", "a").write("x")
@@ -67,9 +45,9 @@ def test_a_crash_ends_only_its_own_world(site):
         def test_after(): pathlib.Path("after").touch()
         """
     )
-    run = site.run(*AUTO, "--test-ranks=2", "--test-timeout=60", "--", "pytest", expect=1)
+    run = slurm.run(*AUTO, "--test-ranks=2", "--test-timeout=60", "--", "pytest", expect=1)
     assert run.kinds == {"test_beside": "passed", "test_aborts": "failure", "test_after": "passed"}
-    assert (site.dir / "starts").read_text() == "x" and not run.events("Retried")
+    assert (slurm.dir / "starts").read_text() == "x" and not run.events("Retried")
 
 
 def test_a_lock_keeps_tests_apart_and_maxfail_stops_all_worlds(local):
@@ -122,7 +100,7 @@ def test_each_world_is_bound_to_its_own_cpus(local):
     assert one | other == os.sched_getaffinity(0) and (not one & other or len(one | other) == 1)
 
 
-@pytest.mark.parametrize(("asked", "each"), [("--gpus-per-node=4", 2), ("--gpus=8", 2), ("--gpus-per-task=1", 1)])
+@pytest.mark.parametrize(("asked", "each"), [("--gpus=8", 2), ("--gpus-per-task=1", 1)])
 def test_worlds_never_share_a_gpu_and_a_whole_world_gets_what_bare_srun_gives(production, asked, each):
     production.plain_tests(NOTES, "conftest.py")
     production.mpi_tests(

@@ -32,6 +32,11 @@ _PLUGIN_MAIN = """import sys
 from _slurm_launch_plugin.takeover.wrap_up import main
 sys.exit(main(*sys.argv[1:]))
 """
+# By this, a pytest that the command turns out to run finds the plugin.
+_ENTRY_POINT = {
+    "slurm_launch_plugin-0.dist-info/METADATA": "Name: slurm-launch-plugin\nVersion: 0\n",
+    "slurm_launch_plugin-0.dist-info/entry_points.txt": "[pytest11]\n_slurm_launch_plugin = _slurm_launch_plugin\n",
+}
 # -I -S: slurm-launch takes nothing from the environment of the tests.
 _LAUNCH = """for python in {pythons}; do
     if command -v "$python" >/dev/null 2>&1; then
@@ -67,7 +72,7 @@ def stage(request: Request) -> None:
         write_atomically(run.inline_config, request.inline_config.encode(), 0o600)
     write_atomically(run.launch_script, launch_script(spec.options.python, sys.executable))
     installs = any(role.options.install or role.options.requirements for role in (spec.judged, *spec.services))
-    _stage_code(run, installs)
+    _stage_code(run, installs, request.info.judges_pytest)
     write_atomically(run.spec_file, encode(spec), 0o600)
 
 
@@ -95,26 +100,30 @@ def _modules(package: str) -> dict[str, str]:
     return {package + source.removeprefix(root): source for source in walk}
 
 
-def _stage_code(run: RunDir, installs: bool) -> None:
+def _stage_code(run: RunDir, installs: bool, judges_pytest: bool) -> None:
     """As archives, in which pytest finds nothing to collect and nothing to compile anew on every rank."""
     ours = {name: source for name, source in _modules("slurm_launch").items() if not name.startswith(_NEVER_STAGED)}
     prefix = "slurm_launch/plugin/"
     plugin = {
         f"_slurm_launch_plugin/{name[len(prefix) :]}": ours.pop(name) for name in list(ours) if name.startswith(prefix)
     }
-    write_atomically(run.stack_hook, _archive({"sitecustomize.py": plugin.pop("_slurm_launch_plugin/stack_hook.py")}))
-    write_atomically(run.plugin, _archive(plugin, _PLUGIN_MAIN))
+    write_atomically(
+        run.stack_hook, _archive({"sitecustomize.py": plugin.pop("_slurm_launch_plugin/stack_hook.py")}, {})
+    )
+    write_atomically(
+        run.plugin, _archive(plugin, {"__main__.py": _PLUGIN_MAIN} | ({} if judges_pytest else _ENTRY_POINT))
+    )
     if installs:
         ours |= _modules("filelock") | _modules("tenacity")
-    write_atomically(run.launcher, _archive(ours, _MAIN))
+    write_atomically(run.launcher, _archive(ours, {"__main__.py": _MAIN}))
 
 
-def _archive(sources: dict[str, str], main: str = "") -> bytes:
+def _archive(sources: dict[str, str], texts: dict[str, str]) -> bytes:
     """Made in memory: a zip's writer seeks back for each member, which a shared filesystem makes slow."""
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as archive:
-        if main:
-            archive.writestr(zipfile.ZipInfo("__main__.py"), main)
+        for name, text in texts.items():
+            archive.writestr(zipfile.ZipInfo(name), text)
         for name, source in sources.items():
             archive.writestr(zipfile.ZipInfo(name), read_listed(source))
             archive.writestr(zipfile.ZipInfo(name + "c"), _bytecode(source))

@@ -1,0 +1,139 @@
+"""What one test leaves behind, or what a restart takes away, changes no other test's verdict."""
+
+import shutil
+
+import pytest
+
+from tests import supplies
+from tests.plugin.plain_pytest import torch_bin
+
+PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
+PLAIN = {"shape": (*PAIR["shape"], "--mpi=none")}
+
+
+def test_a_message_that_nobody_received_reaches_no_later_test_and_a_race_gets_no_second_try(slurm):
+    slurm.mpi_tests(
+        """
+        def test_leaves():
+            if rank == 0: comm.send("stale", 1, tag=7)
+        @pytest.mark.launch(timeout=1.5)
+        def test_waits_for_nothing():
+            if rank == 1: comm.recv(source=0, tag=7)
+        def test_skips():
+            if rank == 1: pytest.skip("no device")
+        def test_races():
+            again = os.path.exists(f"tried{rank}")
+            pathlib.Path(f"tried{rank}").touch()
+            assert again or "tried" + str(rank) in os.listdir() and rank == 0
+        """
+    )
+    run = slurm.run("--", "pytest", expect=1, **PAIR)
+    assert list(run.kinds.values()) == ["passed", "failure", "passed", "failure"]
+    assert run.result["warnings"] == [
+        "test_it.py::test_leaves left an MPI message that rank 1 on n2 never received, from rank 0 with tag 7"
+    ]
+
+
+@pytest.mark.torch
+def test_a_collective_that_one_rank_never_joined_fails_the_test_that_posted_it(local):
+    local.env["PATH"] = f"{torch_bin()}:{local.env['PATH']}"
+    local.plain_tests(
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        def test_posts():
+            if rank == 0: dist.all_reduce(torch.ones(1), async_op=True)
+        def test_sound():
+            dist.all_reduce(value := torch.ones(1) * 5)
+            assert value == 10
+        """
+    )
+    run = local.run("--torch-env", "--", "pytest", expect=1, **PLAIN)
+    assert run.kinds["test_sound"] == "passed" and "which rank 1 on node2 never joined" in run.failure("test_posts")
+
+
+def test_gpu_memory_and_a_broken_context_do_not_fail_the_next_test(local):
+    shutil.copy(supplies.CHECKOUT / "tests/plugin/fake_torch.py", local.dir / "torch.py")
+    local.write(
+        "test_it.py",
+        """
+        import torch
+        def test_fails_holding_memory(): held = torch.Tensor(900); assert not held
+        def test_needs_memory(): torch.Tensor(900)
+        def test_bad_kernel(): torch.launch_bad_kernel()
+        def test_needs_cuda(): torch.Tensor(1)
+        """,
+    )
+    run = local.run("--mpi=none", "--", "python", "-m", "pytest", expect=1, shape=())
+    assert list(run.kinds.values()) == ["failure", "passed", "failure", "passed"] and not run.events("Retried")
+    assert "device-side assert" in run.failure("test_bad_kernel")
+
+
+def test_the_steps_that_a_test_builds_on_are_repeated_after_a_restart_and_in_a_rerun(local):
+    local.use("pytest-dependency")
+    local.plain_tests(
+        """
+        @pytest.mark.dependency()
+        def test_build(): pass
+        class TestSteps:
+            def test_mesh(self): type(self).mesh = 1
+            def test_crashes(self): self.mesh and os._exit(3)
+            def test_solve(self): assert self.mesh == 1
+        @pytest.mark.dependency(depends=["test_build"])
+        def test_use(): assert False, "it ran"
+        """
+    )
+    run = local.run("--", "pytest", expect=1, **PLAIN)
+    assert list(run.kinds.values()) == ["passed", "passed", "failure", "passed", "failure"]
+    again = local.tool("rerun", run.dir, "--only", "test_it.py::test_use", expect=1)
+    assert "it ran" in again.output and "1 failed in" in again.output
+
+
+def test_ids_that_are_drawn_anew_in_each_world_still_give_each_test_one_verdict(local):
+    local.mpi_tests(
+        """
+        @pytest.mark.parametrize("case", [comm.bcast(os.urandom(4).hex()) + str(n) for n in range(3)])
+        def test_it(case): assert rank or not case.endswith("0")
+        """
+    )
+    assert local.run("--", "pytest", expect=1, **PAIR).counts == {"failed": 1, "passed": 2}
+
+
+def test_a_failed_tests_server_is_gone_before_the_next_and_its_secret_is_not_shown(slurm):
+    slurm.plain_tests(
+        """
+        import socket, subprocess
+        def test_leaks():
+            server = socket.create_server(("", 5871))
+            argv = ["sh", "-c", "sleep 500; true", os.environ["API_TOKEN"]]
+            subprocess.Popen(argv, pass_fds=[server.fileno()], start_new_session=True)
+            server.close()
+            assert False
+        def test_next(): socket.create_server(("", 5871))
+        """
+    )
+    run = slurm.run("--mpi=none", "--env=API_TOKEN=k3y-0f-the-user", "--", "pytest", expect=1, shape=())
+    assert run.kinds == {"test_leaks": "failure", "test_next": "passed"} and not run.events("Retried")
+    assert "test_leaks left a process behind" in run.output and "k3y-0f" not in run.output
+
+
+def test_a_lock_outlasts_the_child_of_a_killed_parent(local):
+    local.plain_tests(
+        """
+        import fcntl, subprocess
+        pytestmark = pytest.mark.launch(ranks=1, lock="device")
+        def hold():
+            fcntl.flock(device := open("device", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return device
+        def test_killed():
+            device = hold()
+            if not os.path.exists("killed"):
+                pathlib.Path("killed").touch()
+                subprocess.Popen(["sleep", "500"], pass_fds=[device.fileno()], start_new_session=True)
+                os.kill(os.getppid(), signal.SIGKILL)
+                time.sleep(500)
+        def test_next(): hold()
+        """
+    )
+    run = local.run("--worlds=auto", "--", "pytest", **PLAIN)
+    assert [event["blame"] for event in run.events("Retried")] == ["cluster"]

@@ -59,5 +59,5 @@ def with_memory(selection: Selection) -> Selection:
         with suppress(UsageError, ValueError, LookupError, TypeError):
             durations = read_durations(str(run.durations)) | durations
             rows = map(json.loads, read_user_text(run.tries).splitlines())
-            wide |= {str(row.get("node_id", row["id"])) for row in rows if "wide" in row}
+            wide |= {str(row["id"]) for row in rows if "wide" in row}
     return selection._replace(remembered=durations, wide=tuple(sorted(wide)))

@@ -84,7 +84,7 @@ def test_durations_and_wide_tests_are_remembered_for_several_worlds_and_the_late
     earlier_run(tmp_path, "damaged", 1, "{")
     (tmp_path / ".slurm-launch/old/tests.jsonl").write_text('{"id":"a #2","node_id":"a","wide":true}\n{"id":"b"}\n')
     selection = request_of("pytest", worlds="auto").spec.selection
-    assert (selection.remembered, selection.wide) == ({"a": 1, "b": 5}, ("a",))
+    assert (selection.remembered, selection.wide) == ({"a": 1, "b": 5}, ("a #2",))
     assert not request_of("pytest").spec.selection.remembered
 
 

@@ -176,6 +176,7 @@ class Blame(Enum):
     CLUSTER = "cluster"
     EARLIER_TEST = "earlier_test"
     NEIGHBOUR = "neighbour"  # Another world had a port or memory that it needed.
+    NARROW_WORLD = "narrow_world"  # It needed more GPUs than its world saw.
     UNDECIDED = "undecided"  # It is part of an experiment, which ends by giving one such try again as what it is.
     TEST = "test"
 

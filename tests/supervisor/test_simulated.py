@@ -19,7 +19,7 @@ from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on
 
 FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")
 RACES = ("race", "race-in-a-stall")
-HARMLESS = ("skip", "xfail", "needs-gpus")
+HARMLESS = ("skip", "xfail", "needs-gpus", "uses-gpus")
 IDS = ("by-size", "by-gpus", "drawn")
 ENDS = ("silent", "other-tests", "hang-at-start", "bad-session", "bad-exit", "hang-at-exit")
 
@@ -90,7 +90,7 @@ def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(suite):
     for result in results:
         assert result.judged.status.red == (number_of(result) in faulty_tests(suite)), result.judged
         assert result.judged.status is not Status.SKIPPED or "skip" in suite.deeds.values()
-        excuses = {retried.blame for _, retried in result.other_tries} - {Blame.UNDECIDED}
+        excuses = {retried.blame for _, retried in result.other_tries} - {Blame.UNDECIDED, Blame.NARROW_WORLD}
         assert not excuses or "lost" in suite.deeds.values()
     for one, other in combinations(ranks.tries, 2):
         if one.step != other.step and max(one.start, other.start) + 1e-6 < min(one.end, other.end):

@@ -50,6 +50,7 @@ class TryEnd(NamedTuple):
     forbids_rerun: bool = False
     external_kill: str = ""
     killed_for_memory: bool = False
+    timed_out: bool = False
 
 
 class Order(NamedTuple):
@@ -300,18 +301,18 @@ class Dispatcher:
             went_wrong = judged.status.red and decision.blame is not Blame.CLUSTER
             self.suite.on_repeat_ended(world, assignment, judged if went_wrong else None)
             return decision.blame is not Blame.CLUSTER
-        too_few_gpus = judged.status is Status.SKIPPED or (judged.status.red and lacks_a_gpu(end.errors))
-        if too_few_gpus and world.narrow and not case.sized_by_user:
+        narrow = world.narrow and not case.sized_by_user
+        if narrow and (judged.status is Status.SKIPPED or (judged.status.red and lacks_a_gpu(end.errors))):
             self.suite.widen(case, world)
             return True
-        suspects = (each for each in self._progress[world].suspects if not (each.by_message and end.independent))
-        failure = (
-            Failure(decision.blame, decision.reason, tuple(suspects), end.forbids_rerun)
-            if judged.status.red
-            else Failure()
-        )
+        failure = Failure()
+        if judged.status.red:
+            suspects = (each for each in self._progress[world].suspects if not (each.by_message and end.independent))
+            # A hang is too dear to repeat on a whole node for a mere suspicion.
+            narrow = narrow and not end.timed_out
+            failure = Failure(decision.blame, decision.reason, tuple(suspects), end.forbids_rerun, narrow)
         is_judged = self.suite.on_try_ended(world, case, judged, failure, self._now() - end.began)
-        return is_judged or decision.blame is Blame.NEIGHBOUR
+        return is_judged or decision.blame is Blame.NEIGHBOUR or failure.narrow
 
     def on_cut_off(self, world: WorldId, assignment: Assignment, judged: Judged) -> None:
         """The job's time limit has ended a try."""

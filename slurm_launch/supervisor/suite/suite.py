@@ -50,6 +50,7 @@ class _Entry:
     def __init__(self, case: Case, tries: Tries) -> None:
         self.case = case
         self.tries = tries
+        self.planned_kind = case.kind
         self.state = State.WAITING
         self.dependents: list[_Entry] = []
         self.unrepeatable: dict[str, Judged] = {}  # By key, the repeats for its sake that have failed.
@@ -240,10 +241,7 @@ class Suite:
         self._timed[world.kind] = (count + 1, took + seconds)
         entry.tries.add(_after_failed_repeats(judged, entry.unrepeatable), failure)
         if not entry.tries.verdict:
-            if failure.blame is Blame.NEIGHBOUR:  # All such tests share a few worlds, so it needs no fresh one.
-                self._enqueue(entry, case.kind._replace(alone=True), fresh=bool(entry.tries.experiment))
-            else:
-                self._enqueue(entry, case.kind, fresh=True)
+            self._enqueue_again(entry, failure)
             return False
         self.failures += entry.tries.verdict.status.red
         self._finish(entry, world)
@@ -252,6 +250,18 @@ class Suite:
             for other in self._agendas.values():
                 self._give_back(other.coming)
         return True
+
+    def _enqueue_again(self, entry: _Entry, failure: Failure) -> None:
+        """Tests that need only a world that is wide, or alone, share a few of those."""
+        kind, experiment = entry.case.kind, entry.tries.experiment
+        if experiment and experiment.failure.narrow and experiment.passed:
+            self._enqueue(entry, entry.planned_kind, fresh=True)
+        elif experiment and experiment.failure.narrow:
+            self._enqueue(entry, kind.widened(), fresh=bool(experiment.failure.suspects))
+        elif failure.blame is Blame.NEIGHBOUR:
+            self._enqueue(entry, kind._replace(alone=True), fresh=bool(experiment))
+        else:
+            self._enqueue(entry, kind, fresh=True)
 
     def on_repeat_ended(self, world: WorldId, assignment: Assignment, judged: Judged | None) -> None:
         """`judged` is set for a repeat that went wrong by itself. It is not made again for that test."""

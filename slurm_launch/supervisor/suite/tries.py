@@ -7,11 +7,12 @@ from typing import NamedTuple
 from slurm_launch.core.names import name_some
 from slurm_launch.core.outcome import Status
 from slurm_launch.core.testlist import Waive
-from slurm_launch.rundir.events import Blame, Event, Judged, Notice, Retried
+from slurm_launch.rundir.events import Blame, Event, Judged, Notice, Retried, Widened
 from slurm_launch.supervisor.suite.case import Case
 
 _CONFIRMING = "it may have met what an earlier test left behind, so it runs in a new world"
-_REPLAYING = "it passed in a new world, so it runs once more, after the tests that came before its failure"
+_WIDENING = "its world saw only some of the node's GPUs, so it runs in one that sees all"
+_REPLAYING = "it passed there, so it runs once more as it did when it failed"
 
 
 class Suspect(NamedTuple):
@@ -29,14 +30,26 @@ class Failure(NamedTuple):
     reason: str = ""
     suspects: tuple[Suspect, ...] = ()
     forbids_rerun: bool = False
+    narrow: bool = False  # By our doing, its world saw fewer GPUs than a plain pytest would.
 
 
 class Experiment(NamedTuple):
-    """A test has failed after suspects. They are to blame only if it passes alone, and fails after them again."""
+    """A test has failed after suspects, or in a narrow world.
+
+    That is to blame only if the test passes without it, and then fails with it again.
+    """
 
     failed: Judged
     failure: Failure
     passed: Judged | None = None
+
+
+def _what_it_shows(failure: Failure) -> tuple[Blame, str]:
+    names = name_some((f"{each.case.id}, which {each.what}" for each in failure.suspects), 3)
+    if not failure.narrow:
+        return Blame.EARLIER_TEST, f"it passes in a new world, and fails again after {names}"
+    reason = "it passes with all of a node's GPUs, and fails again with fewer; give it @pytest.mark.launch(gpus=N)"
+    return Blame.NARROW_WORLD, f"{reason}. It also came after {names}" if names else reason
 
 
 class Tries:
@@ -67,9 +80,9 @@ class Tries:
             self._go_on_with(self.experiment, judged, failure)
         elif not judged.status.red:
             self.conclude(judged)
-        elif failure.suspects and not self._case.waive:  # A waive tolerates the failure, whichever test caused it.
+        elif (failure.suspects or failure.narrow) and not self._case.waive:  # A waive tolerates it, whatever the cause.
             self.experiment = Experiment(judged, failure)
-            self._record(Retried(judged, Blame.UNDECIDED, _CONFIRMING))
+            self._record(Retried(judged, Blame.UNDECIDED, _WIDENING if failure.narrow else _CONFIRMING))
         else:
             self._own(judged, failure)
 
@@ -81,13 +94,14 @@ class Tries:
             self.experiment = experiment._replace(passed=judged)
             self._record(Retried(judged, Blame.UNDECIDED, _REPLAYING))
         elif judged.status.red:
-            names = name_some((f"{each.case.id}, which {each.what}" for each in experiment.failure.suspects), 3)
-            reason = f"it passes in a new world, and fails again after {names}"
-            self._record(Retried(judged, Blame.EARLIER_TEST, reason))
-            self._excuse(experiment.failed, Blame.EARLIER_TEST, reason)
+            blame, reason = _what_it_shows(experiment.failure)
+            self._record(Retried(judged, blame, reason))
+            self._excuse(experiment.failed, blame, reason)
             self.conclude(experiment.passed)
+            if blame is Blame.NARROW_WORLD:
+                self._record(Widened(self._case.id))
         else:
-            self._record(Retried(judged, Blame.UNDECIDED, "it passed after those tests too, so its failure is its own"))
+            self._record(Retried(judged, Blame.UNDECIDED, "it passed that way too, so its failure is its own"))
             self._own(experiment.failed, experiment.failure)
 
     def _excuse(self, judged: Judged, blame: Blame, reason: str) -> None:

@@ -216,6 +216,11 @@ class Site:
                 command.process.terminate()
                 command.process.wait(30)
         try:
+            until(lambda: not self.strays(), 8)
+        except TimeoutError:
+            if self.cluster:
+                self.cluster.kill_deadlocked_stepds()
+        try:
             until(lambda: not self.strays(), 60, self.strays)
         except TimeoutError:
             for job in self.cluster.jobs() if self.cluster else ():

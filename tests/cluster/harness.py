@@ -8,6 +8,7 @@ import functools
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -251,6 +252,18 @@ class Cluster:
         own = ("unshare ", "bash -c echo; read", "munged ", "slurmd ", "bindfs ")
         commands = (command for node in self.nodes if node in self._pids for command in self.processes(node).values())
         return [command for command in commands if command and not command.startswith(own)]
+
+    def kill_deadlocked_stepds(self):
+        """libpmix 4.2 never gets through its finalize if a rank was killed while it connected, as under bare srun.
+
+        That slurmstepd would keep its node from the next test.
+        """
+        for node in self.nodes:
+            for pid, command in self.processes(node).items() if node in self._pids else ():
+                with suppress(OSError):
+                    alone = len(os.listdir(f"/proc/{pid}/task")) <= 2
+                    if command.startswith("slurmstepd") and alone and "futex" in Path(f"/proc/{pid}/wchan").read_text():
+                        os.kill(pid, signal.SIGKILL)
 
     def path_on(self, node, path):
         return Path(f"/proc/{self._pids[node]}/root{path}")

@@ -135,8 +135,9 @@ def test_requirements_add_to_an_image_and_give_a_working_pip_and_no_warning_of_t
     local.write("requirements.txt", "--no-index\n./added-1-py3-none-any.whl")
     local.write("test_it.py", "def test_all(): import added, later, mpi4py")
     words = ("--requirements=requirements.txt", "--install=pip install --no-index later*.whl", "--install-attempts=1")
-    done = local.tool("exec", *words, "--", "pytest", "-Werror", env={"APPTAINER_CONTAINER": "image.sif"})
-    assert "1 passed" in done.output
+    env = {"APPTAINER_CONTAINER": "image.sif", "PYTHONDONTWRITEBYTECODE": "1"}
+    assert "1 passed" in local.tool("exec", *words, "--", "pytest", "-Werror", env=env).output
+    assert list(Path(local.env["TMPDIR"]).rglob("added.*.pyc"))
 
 
 def test_a_source_file_from_windows_means_the_same(local):

@@ -172,11 +172,10 @@ class Builder:
             "install",
             "--disable-pip-version-check",
             "--no-input",
+            "--no-compile",
             "--requirement",
             requirements,
         ]
-        if not env.get("PYTHONDONTWRITEBYTECODE"):  # With it, every start would compile all that it imports.
-            pip.append("--no-compile")
         create = step("making the virtual environment", outer, new_venv.create)
         install = _Command("pip install", [inner, "-m", *pip], _trees(shlex.join(pip), env))
         if not self._target.in_container:

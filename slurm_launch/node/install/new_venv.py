@@ -12,26 +12,29 @@ import site
 import sys
 import sysconfig
 
-# When pip compiles a package, it hides the compiler's warnings, such as of an invalid escape sequence. Left to the
-# first import, they would be errors in a suite with `filterwarnings = error`.
-_COMPILE_QUIETLY = """\
+# pip is told to compile nothing, and this does its job for the few modules that are imported. As pip does, it hides
+# the compiler's warnings, which `filterwarnings = error` would make errors, and it ignores PYTHONDONTWRITEBYTECODE.
+_COMPILE_ON_IMPORT = """\
 import os
 from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
 
-def source_to_code(self, data, path, *arguments, _compile=SourceFileLoader.source_to_code, **keywords):
-    if not str(path).startswith(os.path.dirname(__file__)):
-        return _compile(self, data, path, *arguments, **keywords)
-    import warnings
+def get_code(self, name, _get_code=SourceFileLoader.get_code, _here=os.path.dirname(__file__), _access=os.access):
+    if not str(self.path).startswith(_here) or _access(cache_from_source(self.path), os.F_OK):
+        return _get_code(self, name)
+    import contextlib, py_compile, warnings
 
     ignore = ("ignore", None, Warning, None, 0)
     filters = warnings.filters  # Changed in place: catch_warnings is not safe among threads.
     filters.insert(0, ignore)
     try:
-        return _compile(self, data, path, *arguments, **keywords)
+        with contextlib.suppress(OSError, py_compile.PyCompileError):
+            py_compile.compile(self.path, doraise=True)
+        return _get_code(self, name)
     finally:
         filters.remove(ignore)
 
-SourceFileLoader.source_to_code = source_to_code
+SourceFileLoader.get_code = get_code
 """
 
 
@@ -45,8 +48,8 @@ def create(prefix: str) -> None:
             wheel.extractall(_packages(prefix))
     for name in ("pip", "pip3", f"pip3.{sys.version_info[1]}"):
         _write_script(prefix, name, "import runpy\nrunpy.run_module('pip', run_name='__main__')\n")
-    _write(os.path.join(_packages(prefix), "_compile_quietly.py"), _COMPILE_QUIETLY)
-    _write(os.path.join(_packages(prefix), "_compile_quietly.pth"), "import _compile_quietly\n")
+    _write(os.path.join(_packages(prefix), "_compile_on_import.py"), _COMPILE_ON_IMPORT)
+    _write(os.path.join(_packages(prefix), "_compile_on_import.pth"), "import _compile_on_import\n")
 
 
 def add_images_packages(prefix: str) -> None:

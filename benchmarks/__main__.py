@@ -1,8 +1,10 @@
+"""Runs the benchmarks that are named, or all. BENCHMARK_ROUNDS lowers their rounds, and BENCHMARK_SCALE their sizes."""
+
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import history, overhead, scale, worlds
+from benchmarks import history, overhead, scale, starts, worlds
 from tests import supplies
 from tests.cluster.harness import Cluster, why_unavailable
 from tests.site import Site
@@ -17,15 +19,21 @@ BENCHMARKS = {
     overhead.reactions: 2,
     overhead.true_verdict: 2,
     worlds.mixed_suite: 2,
-    worlds.restart: 2,
-    worlds.held_allocation: 2,
+    worlds.gpu_suite: 2,
+    worlds.local_gpu_suite: 0,
     worlds.scheduler: 0,
+    starts.restart: 2,
+    starts.slow_import: 2,
+    starts.torch_import: 2,
+    starts.held_allocation: 2,
+    starts.cold_install: 1,
     scale.barrier_operations: 0,
     scale.supervisor: 0,
     scale.many_ranks: 16,
     scale.many_tests: 2,
     history.history: 0,
 }
+FEATURES = {worlds.gpu_suite: ["gpus"]}
 
 
 def main(names):
@@ -36,7 +44,7 @@ def main(names):
         product = supplies.install_product(Path(scratch))
         for name in names or known:
             nodes = BENCHMARKS[known[name]]
-            with Cluster(nodes or 1) as cluster:
+            with Cluster(nodes or 1, features=FEATURES.get(known[name], ())) as cluster:
                 (cluster.shared / name).mkdir()
                 site = Site(cluster.shared / name, product, cluster if nodes else None)
                 for line in known[name](site):

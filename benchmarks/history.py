@@ -5,9 +5,10 @@ import os
 import subprocess
 import time
 
+from benchmarks.measuring import scaled
 from tests.history.simulated import Team, write_run
 
-TESTS = 5000
+TESTS = scaled(5000)
 
 
 def _measure(site, directories):

@@ -3,11 +3,12 @@
 import heapq
 import json
 import os
+import shutil
 import sys
 from collections import Counter
 from unittest import mock
 
-from benchmarks.overhead import LEAN, SMALL, timed
+from benchmarks.measuring import SMALL, allocate, medians, scaled, timed
 from slurm_launch.node.identity import Identity
 from slurm_launch.rank.barrier import Barrier
 from slurm_launch.rank.markers import MarkerDirectory
@@ -51,13 +52,13 @@ def barrier_operations(site):
     counts = {size: _count_barrier(site.dir / str(size), size) for size in (64, 256, 1024)}
     for kind in ("operations", "entries"):
         found = ", ".join(f"{counts[size][kind]:,} at {size}" for size in counts)
-        yield f"{kind}: {found} ranks: {counts[1024][kind] / counts[64][kind]:.1f}x for 16x the ranks (target: linear)"
+        yield f"{kind}: {found} ranks: {counts[1024][kind] / counts[64][kind]:.1f}x for 16x the ranks"
 
 
-def simulate_ranks(site, ranks, tests, product=None, checkout=CHECKOUT):
+def _simulate_ranks(site, ranks, tests):
     """The supervisor's milliseconds a test, its megabytes up to the last test, and its CPU time."""
-    site.write("bin/mpiexec", f'#!/bin/sh\nexec {sys.executable} {checkout}/benchmarks/simulated_ranks.py "$@"')
-    env = {"TESTS": str(tests), "PATH": f"{site.dir}/bin:{product or site.bin}:{site.env['PATH']}"}
+    site.write("bin/mpiexec", f'#!/bin/sh\nexec {sys.executable} {CHECKOUT}/benchmarks/simulated_ranks.py "$@"')
+    env = {"TESTS": str(tests), "PATH": f"{site.dir}/bin:{site.env['PATH']}"}
     run = site.start("--", "pytest", shape=("-N8", f"-n{ranks}"), env=env).wait(0, timeout=900)
     assert run.counts == {"passed": tests}
     measured = json.loads((site.dir / "measured.json").read_text())
@@ -68,24 +69,30 @@ def simulate_ranks(site, ranks, tests, product=None, checkout=CHECKOUT):
 def supervisor(site):
     costs = {}
     for ranks, tests in ((256, 1000), (1024, 250), (1024, 1000)):
-        each, megabytes, costs[ranks, tests] = simulate_ranks(site, ranks, tests)
-        yield f"{ranks} ranks, {tests} tests: {each:.1f} ms a test, {megabytes:.0f} MB (targets: 100 ms, 300 MB)"
+        each, megabytes, costs[ranks, tests] = _simulate_ranks(site, ranks, scaled(tests))
+        yield f"{ranks} ranks, {scaled(tests)} tests: {each:.1f} ms a test, {megabytes:.0f} MB"
     ranks, tests = (costs[1024, 1000] / costs[smaller] for smaller in ((256, 1000), (1024, 250)))
-    yield f"its CPU time is {ranks:.1f}x for 4x the ranks, and {tests:.1f}x for 4x the tests (target: linear)"
+    yield f"its CPU time is {ranks:.1f}x for 4x the ranks, and {tests:.1f}x for 4x the tests"
 
 
 def _against_bare(site, shape, tests):
     site.mpi_tests(SMALL.format(tests))
-    bare = timed(site, ["srun", "--mpi=pmix", "--wait=0", *shape, "pytest"])
-    ours = timed(site, ["slurm-launch", "run", "--run-dir=run", *shape, "--", "pytest"], LEAN)
+    job = allocate(site, *shape)
+
+    def run():
+        shutil.rmtree(site.dir / "run", ignore_errors=True)
+        return timed(site, ["slurm-launch", "run", "--run-dir=run", "--in-allocation", "--", "pytest"], job)
+
+    bare, ours = medians(3, lambda: timed(site, ["srun", "--mpi=pmix", "--wait=0", "pytest"], job), run)
     assert json.loads((site.dir / "run/result.json").read_text())["counts"]["passed"] == tests
-    page = (site.dir / "run/report.html").stat().st_size / 1e6
-    yield f"{ours:.1f}s against bare srun's {bare:.1f}s: {ours / bare:.2f}x; report.html has {page:.2f} MB"
+    added = 1000 * (ours - bare) / tests
+    yield f"{ours:.1f}s against bare srun's {bare:.1f}s: {ours / bare:.2f}x, or {added:+.2f} ms for each of {tests:,} tests"
+    yield f"report.html has {(site.dir / 'run/report.html').stat().st_size / 1e6:.2f} MB"
 
 
 def many_ranks(site):
-    return _against_bare(site, ("-N16", "--ntasks-per-node=4"), 20)
+    return _against_bare(site, (f"-N{scaled(16)}", "--ntasks-per-node=4"), 20)
 
 
 def many_tests(site):
-    return _against_bare(site, TWO_BY_TWO, 20_000)
+    return _against_bare(site, TWO_BY_TWO, scaled(20_000))

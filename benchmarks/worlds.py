@@ -1,68 +1,112 @@
-"""How well an allocation is filled, and what a start costs."""
+"""How well an allocation is filled, beside the tools that do the same on one machine."""
 
+import os
 import random
-import re
+import shutil
+import tempfile
 import time
-from statistics import median
+from functools import partial
 
-from benchmarks.overhead import allocate, side_by_side, timed
-from tests.site import TWO_BY_TWO
+from benchmarks.measuring import PEER, medians, scaled, timed, wake_controller
+from tests import supplies
+from tests.site import MPI_HEADER
 from tests.supervisor.scheduling import Play, case
 
+# The tests sleep, so that eight slots on a small machine behave as they would on eight cores.
+MPI_WORK = "time.sleep({seconds}); assert comm.allreduce(1) == {size}\n"
+MPI_TESTS = {
+    "ours": "@pytest.mark.launch(ranks={size})\ndef test_{number}(): ",
+    "pytest_parallel": "@pytest_parallel.mark.parallel({size})\ndef test_{number}(comm): ",
+    "testflo": "class Test{number}(unittest.TestCase):\n    N_PROCS = {size}\n    def test_it(self): ",
+}
+GPU_HEADER = "import os, time, pytest\n"
+GPU_WORK = (
+    "def test_{number}(): time.sleep({seconds}); assert os.environ['CUDA_VISIBLE_DEVICES'].count(',') + 1 >= {size}\n"
+)
+OUR_GPU_TEST = "@pytest.mark.launch(gpus={size})\n" + GPU_WORK
+PACKED = ("--test-ranks=1", "--worlds=auto")
 
-def mixed_tests(counts, seed=1):
-    """Sizes and seconds as MPI libraries have them: mostly small, about 1.5 s each, with a long tail."""
+
+def mixed_tests(counts, seed=1, mu=0.1, sigma=0.8):
+    """Sizes and seconds as real suites have them: mostly small, about 1.5 s each, with a long tail."""
     chance, tests = random.Random(seed), []
-    for ranks, count in counts.items():
-        tests += [(ranks, round(min(6, chance.lognormvariate(0.1, 0.8)), 2)) for _ in range(count)]
+    for size, count in counts.items():
+        tests += [(size, round(min(6, chance.lognormvariate(mu, sigma)), 2)) for _ in range(scaled(count))]
     chance.shuffle(tests)
     return tests
 
 
+def _gpu_tests():
+    return mixed_tests({1: 60, 2: 24, 4: 10}, seed=2, mu=0.3, sigma=0.7)
+
+
+def _write_suite(site, directory, header, template, tests):
+    functions = (template.format(number=n, size=size, seconds=seconds) for n, (size, seconds) in enumerate(tests))
+    site.write(f"{directory}/test_it.py", "".join(functions), header)
+
+
+def _our_runs(site, *options):
+    """Two measures, to be taken in this order: the second run knows each test's duration from the first."""
+    run = partial(timed, site, ["slurm-launch", "run", *options, "--", "pytest", "ours"])
+
+    def first_run():
+        for directory in (".slurm-launch", ".pytest_cache"):
+            shutil.rmtree(site.dir / directory, ignore_errors=True)
+        return run()
+
+    return {"ours, with no durations": first_run, "ours, with the first run's durations": run}
+
+
+def _against_ideal(tests, measures):
+    ideal = sum(size * seconds for size, seconds in tests) / 8
+    yield f"{len(tests)} tests would take {ideal:.1f}s with no slot ever idle"
+    for name, seconds in zip(measures, medians(5, *measures.values()), strict=True):
+        yield f"{name}: {seconds:.1f}s, or {seconds / ideal:.2f}x that"
+
+
 def mixed_suite(site):
-    """The tests sleep, so that eight ranks on a small machine behave as they would on eight cores."""
     tests = mixed_tests({1: 48, 2: 20, 4: 8, 8: 2})
-    source = "@pytest.mark.launch(ranks={0})\ndef test_{2}(): time.sleep({1}); assert comm.allreduce(1) == {0}\n"
-    site.mpi_tests("".join(source.format(*test, number) for number, test in enumerate(tests)))
-    ideal = sum(ranks * seconds for ranks, seconds in tests) / 8
-    timed(site, ["sbatch", "--wait", "--wrap=true"])  # A controller that has just started holds its first job for 3 s.
-    for known in ("no durations", "the first run's durations"):
-        took = timed(site, ["slurm-launch", "run", "-N2", "--ntasks-per-node=4", "--worlds=auto", "--", "pytest"])
-        yield f"with {known}: {took:.1f}s against the ideal {ideal:.1f}s: {took / ideal:.2f}x (target: 1.3x, then 1.15x)"
+    for runner, imports in (
+        ("ours", ""),
+        ("pytest_parallel", "import pytest_parallel\n"),
+        ("testflo", "import unittest\n"),
+    ):
+        directory = runner if runner == "ours" else f"for_{runner}"
+        _write_suite(site, directory, imports + MPI_HEADER, MPI_TESTS[runner] + MPI_WORK, tests)
+    measures = _our_runs(site, "-N2", "--ntasks-per-node=4", "--worlds=auto")
+    if checkout := os.environ.get("PYTEST_PARALLEL_CHECKOUT"):
+        with tempfile.TemporaryDirectory() as scratch:  # pip builds in the tree that it is given.
+            peer = supplies.environment(
+                site.dir / "peer", supplies.MPI4PY, shutil.copytree(checkout, f"{scratch}/copy")
+            )
+        words = ["mpiexec", "-n", "8", peer / "bin/pytest", "--scheduler=dynamic", "for_pytest_parallel"]
+        measures["pytest_parallel, dynamic, on one node"] = partial(timed, site, words, PEER)
+    else:
+        yield "ONERA's pytest_parallel is in no package index; set PYTEST_PARALLEL_CHECKOUT to a checkout of it"
+    words = [supplies.suite_with("testflo") / "testflo", "-n", "3", "for_testflo"]
+    measures["testflo -n 3, on one node"] = partial(timed, site, words, PEER)
+    wake_controller(site)
+    yield from _against_ideal(tests, measures)
 
 
-def restart(site):
-    failures = 10
-    site.mpi_tests(
-        f"@pytest.mark.parametrize('n', range({failures}))\ndef test_a(n): assert rank != 1\ndef test_b(): pass"
-    )
-    run = "slurm-launch run --in-allocation -- pytest"
-    commands = (
-        ["srun", "--mpi=pmix", "pytest", "-k", "test_b"],
-        ["sh", "-c", f"{run} -k test_b"],
-        ["sh", "-c", f"! {run}"],
-    )
-    bare, plain, failing = side_by_side(site, 3, *commands, env=allocate(site, *TWO_BY_TWO))
-    each = (failing - plain) / failures
-    yield f"{each:.2f}s against bare srun's {bare:.2f}s for one test: {each / bare:.2f}x (target: at most 1.2x)"
+def gpu_suite(site):
+    tests = _gpu_tests()
+    _write_suite(site, "ours", GPU_HEADER, OUR_GPU_TEST, tests)
+    wake_controller(site)
+    return _against_ideal(tests, _our_runs(site, "-N2", "--ntasks-per-node=4", "--gpus-per-node=4", *PACKED))
 
 
-def held_allocation(site):
-    site.mpi_tests("def test_it():\n    if rank == 0: open('began', 'w').write(str(time.time()))")
-    site.write("key", "")
-    job = re.search(r"allocation (\d+)", site.spawn("salloc", "--no-shell", *TWO_BY_TWO).wait(0).output)[1]
-    commands = (
-        ["srun", f"--jobid={job}", *TWO_BY_TWO, "--mpi=pmix", "pytest"],
-        ["slurm-launch", "run", f"--jobid={job}", "--install=true", "--install-key=key", "--", "pytest"],
-    )
-
-    def to_first_test(words):
-        start = time.time()
-        timed(site, words)
-        return float((site.dir / "began").read_text()) - start
-
-    bare, ours = map(median, zip(*([to_first_test(words) for words in commands] for _ in range(9)), strict=True))
-    yield f"the first test begins after {ours:.2f}s against bare srun's {bare:.2f}s: {ours - bare:+.2f}s (target: 0.5s)"
+def local_gpu_suite(site):
+    tests = _gpu_tests()
+    _write_suite(site, "ours", GPU_HEADER, OUR_GPU_TEST, tests)
+    _write_suite(site, "isolated", GPU_HEADER, "@pytest.mark.isolate(resources=dict(gpu={size}))\n" + GPU_WORK, tests)
+    _write_suite(site, "plain", GPU_HEADER, GPU_WORK, tests)
+    site.env["CUDA_VISIBLE_DEVICES"] = "0,1,2,3,4,5,6,7"
+    isolate = supplies.suite_with("pytest==9.0.*", "pytest-isolate==0.0.17", "pytest-xdist") / "pytest"
+    measures = _our_runs(site, "--local", "-N1", "--ntasks-per-node=8", "--gpus-per-node=8", *PACKED)
+    measures["pytest-isolate with xdist -n 8"] = partial(timed, site, [isolate, "-n8", "isolated"], PEER)
+    measures["plain pytest"] = partial(timed, site, ["pytest", "plain"])
+    return _against_ideal(tests, measures)
 
 
 def scheduler(site):
@@ -72,5 +116,5 @@ def scheduler(site):
     start = time.process_time()
     play = Play([f"n{slot // 8}" for slot in range(1024)], 0, cases, seconds)
     each = 1e6 * (time.process_time() - start) / len(cases)
-    yield f"{len(cases):,} tests on 1,024 slots: {each:.0f} µs a test, the simulation included (target: 50 µs)"
-    yield f"utilisation {play.utilisation:.1%}, in {len(play.worlds):,} worlds that take 1s to start (target: 95%)"
+    yield f"{len(cases):,} tests on 1,024 slots: {each:.0f} µs a test, the simulation included"
+    yield f"utilisation {play.utilisation:.1%}, in {len(play.worlds):,} worlds that take 1s to start"

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import select
 import shutil
 import signal
@@ -13,9 +12,9 @@ from typing import NoReturn
 from slurm_launch.core import processes
 from slurm_launch.core.clock import Deadline, format_duration, running_time
 from slurm_launch.core.files import nameless_file
+from slurm_launch.core.secrets import Secrets
 
 CHECK_INTERVAL = 0.25
-_URL_PASSWORD = re.compile(rb"(://[^\s/:@]*:|://)[^\s/]+@")
 
 
 def shell(script: str, *arguments: str) -> list[str]:
@@ -38,7 +37,7 @@ class _Output:
             data = data[: max(map(data.rfind, b" \r\n")) + 1]
         self._copied += len(data)
         with suppress(OSError):  # A full disk must not hide how the command ended.
-            os.write(self._log, _URL_PASSWORD.sub(rb"\1****@", data))
+            os.write(self._log, Secrets().hide_in_output(data))
 
 
 def run_with_timeout(

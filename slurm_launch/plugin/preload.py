@@ -31,6 +31,8 @@ from .user_code import UserCode
 _MACHINERY: Any = sys.modules["importlib._bootstrap"]
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_DIRECTORIES = ("site-packages", "dist-packages")
+# Those that bring this plugin in, and that it removes before the first test. Python has read them at its start.
+_PLUGIN_VARIABLES = ("SLURM_LAUNCH_PLUGIN", "PYTEST_PLUGINS", "PYTHONPATH")
 _EVERY_VARIABLE = "="  # No variable has this name.
 
 
@@ -163,6 +165,7 @@ class ImportWatch:
             return False
         if changed and (_EVERY_VARIABLE in variables_read or changed & variables_read):
             return False
+        changed = {name for name in changed if not name.startswith(_PLUGIN_VARIABLES)}
         for library in mapped_files() if changed else ():
             unread = {name for name in changed if (library, name) not in self._libraries_read}
             self._libraries_read.update((library, name) for name in unread)

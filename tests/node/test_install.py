@@ -106,7 +106,7 @@ def test_no_log_or_message_holds_the_password_of_a_url(local):
     words = ("--source=setup.sh", "--install-attempts=1", "--install", f"{leak}; false")
     output = local.tool("exec", *words, "--", "true", expect=10).output
     (log,) = Path(local.env["TMPDIR"]).rglob("install-*.log")
-    assert (output + log.read_text()).count("https://ci:****@index.invalid/simple") == 3
+    assert (output + log.read_text()).count("****@index.invalid/simple") == 3
 
 
 def test_an_artifact_is_no_more_open_than_its_original(tmp_path):

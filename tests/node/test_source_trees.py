@@ -101,7 +101,9 @@ def test_a_kept_install_follows_its_variables_but_no_credential_and_no_jobs(tree
         return digest_of_inputs(EntryOptions({"requirements": "ci/plain.txt", "install": ["echo $SLURM_JOB_ID"]}), env)
 
     assert len({digest(), digest(NUMPY="2"), digest(PIP_INDEX_URL="https://a"), digest(CFLAGS="-O3")}) == 4
-    assert digest(SLURM_JOB_ID="7", OTHER="1", PIP_INDEX_URL="https://ci:new@a") == digest(PIP_INDEX_URL="https://a")
+    assert digest(SLURM_JOB_ID="7", OTHER="1", PIP_INDEX_URL="https://ci:new@a") == digest(
+        PIP_INDEX_URL="https://ci:old@a"
+    )
 
 
 def test_another_checkout_shares_a_kept_install_unless_it_is_editable(tree, monkeypatch):

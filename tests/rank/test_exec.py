@@ -18,13 +18,11 @@ def lines(site, name):
 
 def test_a_slow_node_breaks_bare_srun_but_not_the_entrypoint(slurm):
     slurm.mpi_tests(ALLREDUCE)
-    slow = 'if [ "$SLURMD_NODENAME" = n2 ]; then sleep 7; fi'
     impatient = {"SLURM_PMIX_TIMEOUT": "2"}
-    bare = slurm.spawn("srun", "--mpi=pmix", "-N2", "--ntasks-per-node=2", "sh", "-c", f"{slow}; pytest", env=impatient)
-    bare.wait_for("collective timeout")
-    bare.process.terminate()
-    bare.wait()
-    slurm.cluster.wait_until_idle()
+    # n2 never joins. Were it to join late, it would hang, and Slurm would need a minute to free its node.
+    late = "if [ $SLURMD_NODENAME = n1 ]; then pytest; touch gave-up; fi; until [ -e gave-up ]; do sleep 0.05; done"
+    assert "collective timeout" in slurm.srun("sh", "-c", late, env=impatient, expect=None).output
+    slow = 'if [ "$SLURMD_NODENAME" = n2 ]; then sleep 7; fi'
     cured = slurm.srun(*EXEC, "--install", slow, "--", "pytest", env=impatient)
     assert "collective timeout" not in cured.output
     assert cured.output.count("1 passed") == 4

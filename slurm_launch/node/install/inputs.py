@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from slurm_launch.core.options import EntryOptions
+from slurm_launch.core.secrets import Secrets
 from slurm_launch.node.install.recipe import Recipe
 from slurm_launch.node.install.source_trees import TreeTooLarge, walk
 
@@ -42,7 +43,7 @@ def _facts(options: EntryOptions, env: Mapping[str, str]) -> Iterator[object]:
     names = {*re.findall(r"\$[{(]?(\w+)", text), *filter(_BUILD_VARIABLES.fullmatch, env)}
     for name in sorted(names & env.keys()):
         if not _INCIDENTAL_VARIABLES.fullmatch(name):
-            yield name, re.sub(r"://[^/@\s]*@", "://", env[name])
+            yield name, Secrets().hide(env[name])
 
     if re.search(r"(?m)(^|(?<!set)\s)(-e|--editable|develop)\b", "\n".join(install.texts)):
         yield sorted(install.projects)  # An editable install runs the code of the checkout that made it.

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.cluster.harness import until
+from tests.cluster.harness import Cluster, until
+from tests.site import Site
 
 EXEC = ("slurm-launch", "exec")
 ONCE = ("--install-attempts", "1")
@@ -19,11 +20,19 @@ def lines(site, name):
 def test_a_slow_node_breaks_bare_srun_but_not_the_entrypoint(slurm):
     slurm.mpi_tests(ALLREDUCE)
     impatient = {"SLURM_PMIX_TIMEOUT": "2"}
-    # n2 never joins. Were it to join late, it would hang, and Slurm would need a minute to free its node.
-    late = "if [ $SLURMD_NODENAME = n1 ]; then pytest; touch gave-up; fi; until [ -e gave-up ]; do sleep 0.05; done"
-    assert "collective timeout" in slurm.srun("sh", "-c", late, env=impatient, expect=None).output
     slow = 'if [ "$SLURMD_NODENAME" = n2 ]; then sleep 7; fi'
-    cured = slurm.srun(*EXEC, "--install", slow, "--", "pytest", env=impatient)
+    # On a cluster that is thrown away: Slurm needs a minute to free a node whose ranks came too late.
+    with Cluster(2) as other:
+        (other.shared / "bare").mkdir()
+        script = f"{slow}; python -c 'from mpi4py import MPI'"
+        site = Site(other.shared / "bare", slurm.bin, other)
+        bare = site.spawn("srun", "--mpi=pmix", "-N2", "sh", "-c", script, env=impatient)
+        try:
+            cured = slurm.srun(*EXEC, "--install", slow, "--", "pytest", env=impatient)
+            bare.wait_for("collective timeout")
+        finally:
+            bare.process.kill()
+            bare.process.wait()
     assert "collective timeout" not in cured.output
     assert cured.output.count("1 passed") == 4
     assert cured.output.count("slurm-launch: waiting for") == 1

@@ -59,7 +59,6 @@ class Settings(Record):
     junit_logging: str = "no"
     junit_log_passing_tests: bool = True
     junit_duration_report: str = "total"
-    per_rank_report_flags: tuple[str, ...] = ()  # Always empty. It goes when the dispatcher no longer reads it.
     cache: CacheUse = CacheUse()
 
 

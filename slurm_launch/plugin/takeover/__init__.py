@@ -10,7 +10,7 @@ from ..channel import Channel, CurrentTry, RankSpec
 from .captured import Captured
 from .coverage_data import CoverageData
 from .other_plugins import OtherPlugins
-from .overrides import LogFile, OptionOverrides, junit_path
+from .overrides import LogFile, OptionOverrides
 from .records import RankRecords
 from .reporters import Reporters
 from .runners import Runners
@@ -23,7 +23,6 @@ class Takeover:
 
     def __init__(self, config: pytest.Config, channel: Channel, spec: RankSpec, current: CurrentTry) -> None:
         """Made before any conftest is imported, and before pytest-cov starts."""
-        self.junit_path = junit_path(config.known_args_namespace)
         self._current = current
         self._ran: set[int] = set()  # By identity, since an item's hash may change.
         records = RankRecords(channel)

@@ -38,7 +38,7 @@ class CoverageData:
         self._own_file = os.path.join(spec.coverage, ".coverage")
         # The command got our value in place of the user's, but a wrapper such as tox may have set it again.
         self._given = os.environ.get(_VARIABLE)
-        named = spec.coverage_file if self._given == self._own_file else self._given
+        named = spec.coverage_file if (self._given or "").startswith(spec.coverage) else self._given
         self._job = {"start": os.getcwd(), "data_file": named, "subdirectory": ""}
         option = config.known_args_namespace
         if getattr(option, "cov_source", None) and not option.no_cov:

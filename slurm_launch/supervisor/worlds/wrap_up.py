@@ -3,7 +3,6 @@
 Each task is a step that runs the plugin's `takeover/wrap_up.py`. A run that needs none starts none.
 """
 
-import asyncio
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -46,7 +45,7 @@ async def wrap_up(
     any_killed: bool = False,
     conclusion: Concluded = _RAN_TO_ITS_END,
 ) -> None:
-    """`conclusion` is for an attempt that ends early, and still has its nodes."""
+    """Call this once all worlds are gone. `conclusion` is for an attempt that ends early, and still has its nodes."""
     if not sessions:
         return
     tasks = _Tasks(attempt, steps, watcher, sessions, node, conclusion)
@@ -132,9 +131,6 @@ class _Tasks:
 
     async def _run(self, task: str, session: int, job: dict[str, Any]) -> TaskResult:
         attempt, steps, run = self._attempt, self._steps, self._attempt.run
-        # A world that was started in vain could still open the same files.
-        worlds = [step for step in steps.live.values() if step.request.purpose is Purpose.PYTEST]
-        await asyncio.gather(*map(steps.end, worlds))
         job_file = run.private / f"{task}-{attempt.name}-{session}.json"
         await in_thread(partial(write_atomically, job_file, json.dumps(job).encode()))
         left_out = RoleOptions.keys_with(Trait.JUDGED_ONLY)

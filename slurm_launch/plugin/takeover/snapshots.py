@@ -95,12 +95,16 @@ class Snapshots:
 
     def after_last_test(self) -> None:
         if self._syrupy:
-            self._syrupy.flush_snapshot_write_queue()
+            self._record_unused()
 
     def _record_unused(self) -> int:
-        """In place of the end of syrupy's session. Returns its exit status."""
+        """End syrupy's session, once. Returns the exit status that it is to ask for."""
         syrupy = self._syrupy
-        fails = bool(self._finish())
+        if syrupy.report:
+            return 0
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("PYTEST_XDIST_WORKER", raising=False)  # Worlds have it, and syrupy would look for nothing.
+            fails = bool(self._finish())
         if self._knows_skips and (fails or self._wants_removal):
             files = {}
             for collection in syrupy.report.unused:

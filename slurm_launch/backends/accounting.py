@@ -27,20 +27,25 @@ def exceeds(request: str, field: str, records: str) -> bool:
     return False
 
 
+def _show(job: JobRef, *words: str) -> str:
+    return call(["scontrol", *on_cluster(job), "show", *words]).stdout
+
+
+def qos_of_partition(job: JobRef, partition: str) -> str:
+    """Slurm's word for none is N/A. Empty if it gives no answer."""
+    found = re.search(r"\sQoS=(\S+)", _show(job, "partition", partition))
+    return found[1] if found else ""
+
+
 def alone_exceeds_limit(job: JobRef, reason: str, partition: str) -> bool:
     """Where Slurm does not show the limit, the answer is no."""
-
-    def show(*words: str) -> str:
-        return call(["scontrol", *on_cluster(job), "show", *words]).stdout
-
     layout = "UserName:|,Account:|,QOS:|,tres-alloc:|"
     row = call(["squeue", *on_cluster(job), "-h", f"--jobs={job.id}", "-O", layout]).stdout
     if not (found := re.search(r"^(.*)\|(.*)\|(.*)\|(.*)\|", row, re.MULTILINE)):
         return False
     user, account, qos, request = map(str.strip, found.groups())
     if reason.startswith("Assoc"):
-        records = show("assoc_mgr", "flags=assoc", f"users={user}", f"accounts={account}")
+        records = _show(job, "assoc_mgr", "flags=assoc", f"users={user}", f"accounts={account}")
     else:
-        partitions_qos = re.findall(r"\sQoS=([\w.-]+)\s", show("partition", partition))
-        records = show("assoc_mgr", "flags=qos", f"qos={','.join([qos, *partitions_qos])}")
+        records = _show(job, "assoc_mgr", "flags=qos", f"qos={qos},{qos_of_partition(job, partition)}")
     return exceeds(request, limit_behind(reason), records)

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
-from slurm_launch.backends.accounting import alone_exceeds_limit, limit_behind
+from slurm_launch.backends.accounting import alone_exceeds_limit, limit_behind, qos_of_partition
 from slurm_launch.backends.base import JobStatus
 from slurm_launch.backends.pyslurm_queries import best_queries
 from slurm_launch.backends.slurm_commands import UNREACHABLE, call, on_cluster
@@ -202,6 +202,9 @@ class SlurmBackend:
         argv = ["sbatch", "--test-only", *sbatch_options(self._info, self._options, attempt, ()), "--wrap=true"]
         if status.reason == "InvalidAccount":
             return "Invalid account" in call(argv, env=self._env()).stderr
+        accounting = re.match(r"(QOS|Assoc)M(ax|in)", status.reason)
+        if accounting and all(qos_of_partition(job, name) == "N/A" for name in status.partitions):
+            return True  # The limit is the job's own, in whichever partition.
         for name in status.partitions:
             # --test-only overlooks a partition's time limit.
             limits = call(["sinfo", *on_cluster(job), "-h", f"--partition={name}", "-o", "%l %s"]).stdout

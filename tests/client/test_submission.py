@@ -33,13 +33,19 @@ def test_a_limit_that_never_lifts_is_refused_in_slurms_words_and_one_that_does_i
     until(lambda: f"{holder} RUNNING" in production.cluster.jobs())
     waiting = production.start("--qos=narrow", "--", "true", shape=("-N1", "--exclude=n1"))
     waiting.wait_for("QOSMaxNodePerUserLimit")
-    refused = {
-        limit: production.start(f"--qos={qos}", "--", "true") for qos, limit in (("small", "Job"), ("narrow", "User"))
-    }
-    for limit, run in refused.items():
-        assert f"QOSMaxNodePer{limit}Limit" in run.wait(4).result["cause"]
+    for_the_job = production.start("--qos=small", "-p", "batch,urgent", "--", "true")
+    assert "QOSMaxNodePerUserLimit" in production.run("--qos=narrow", "--", "true", expect=4).result["cause"]
+    assert "QOSMaxNodePerJobLimit" in for_the_job.wait(4).result["cause"]
     slurm("scancel", holder)
     waiting.wait(0)
+    limit = ("sacctmgr", "-i", "modify", "user", "root", "set")
+    slurm(*limit, "GrpTRES=node=1")
+    try:
+        until(lambda: "node=1(" in slurm("scontrol", "show", "assoc_mgr", "flags=assoc"))
+        assert "AssocGrpNodeLimit" in production.run("--", "true", expect=4).result["cause"]
+    finally:
+        slurm(*limit, "GrpTRES=node=-1")
+        until(lambda: "node=1(" not in slurm("scontrol", "show", "assoc_mgr", "flags=assoc"))
 
 
 def test_one_usable_partition_is_enough(production):

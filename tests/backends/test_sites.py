@@ -7,12 +7,12 @@ from slurm_launch.client.doctor import mpi_check, site_checks
 from slurm_launch.core.probe_result import ProbeResult
 
 WORLDS = ("--mpi=none", "--worlds=auto", "--test-ranks=1")
-# Two tests that pass only if they run at once. Each notes its GPUs.
+# Two tests that pass only if they run at once. Each rank notes its GPUs.
 MEET = """
 @pytest.mark.parametrize("n", range(2))
 def test_meets(n):
-    pathlib.Path(f"met-{n}").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-    while f"met-{1 - n}" not in os.listdir(): time.sleep(0.02)
+    pathlib.Path(f"met-{n}-{rank}").write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    while f"met-{1 - n}-0" not in os.listdir(): time.sleep(0.02)
 """
 
 
@@ -26,9 +26,9 @@ def test_the_node_check_sees_gpus_and_local_rank_names_one_however_they_were_ask
 
 def test_a_jobs_gpu_binding_does_not_put_worlds_on_one_gpu(production):
     production.plain_tests(MEET)
-    binding = ("--gpus-per-node=2", "--sbatch-arg=--gpu-bind=map_gpu:0,1")
-    production.run(*WORLDS, *binding, "--", "pytest", shape=("-N1", "-n2"))
-    assert sorted(path.read_text() for path in production.dir.glob("met-*")) == ["0", "1"]
+    binding = ("--gpus-per-node=4", "--sbatch-arg=--gpu-bind=map_gpu:0,1,2,3")
+    production.run(*WORLDS[:2], "--test-ranks=2", *binding, "--", "pytest", shape=("-N1", "-n4"))
+    assert sorted(path.read_text() for path in production.dir.glob("met-*")) == ["0", "1", "2", "3"]
 
 
 def test_an_exclusive_allocation_has_a_slot_a_node_and_slurm_exact_does_not_reach_srun(slurm):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def image(slurm, needs):
         (root / link.name).symlink_to(link.readlink())
     (root / "only-in-the-image").touch()
     slurm.env["PATH"] += f":{Path(shutil.which('apptainer')).parent}"
-    slurm.env["APPTAINER_BIND"] = f"/usr,/etc,{slurm.bin.parent}"
+    slurm.env["APPTAINER_BIND"] = ",".join(dict.fromkeys(("/usr", "/etc", sys.base_prefix, str(slurm.bin.parent))))
     slurm.env["APPTAINERENV_PREPEND_PATH"] = str(slurm.bin)
     return root
 

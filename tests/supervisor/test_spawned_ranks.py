@@ -3,7 +3,7 @@
 import pytest
 
 from slurm_launch.core.protocol import Child, ProcessGroup, Snapshot, TorchState
-from slurm_launch.supervisor.diagnosis.stacks import Stacks
+from slurm_launch.supervisor.diagnosis.stacks import Stacks, tidy_stack
 from tests.cluster.harness import until
 from tests.plugin.plain_pytest import torch_bin
 
@@ -34,6 +34,11 @@ def test_a_rank_that_has_no_number_yet_gets_the_one_that_its_siblings_leave():
         "spawned ranks 0-4,6-15 on n1: stack",
         "rank 0 on n1: child processes",
     ]
+
+
+def test_the_thread_that_answers_for_torch_is_left_out():
+    ours = f'{HEADING}\n  File "socket.py", line 1 in accept\n  File "/a/plugin/stack_hook.py", line 1 in _serve'
+    assert tidy_stack(f"{ours}\n\n{at('reduce')}") == tidy_stack(at("reduce"))
 
 
 def test_the_ranks_of_a_launcher_on_each_node_are_one_team():
@@ -118,4 +123,5 @@ def test_torchs_collective_is_named_for_our_ranks_and_for_spawned_ones(local):
     )
     run = local.start("--mpi=none", "--torch-env", "--", "pytest", shape=("-N2",))
     ours = "rank 0 is in all_reduce, which rank 1 never joined"
-    assert "flight recorder" in stacks_when(local, run, f"{ours}, {ours.replace('rank', 'spawned rank')}")
+    shown = stacks_when(local, run, f"{ours}, {ours.replace('rank', 'spawned rank')}")
+    assert "flight recorder" in shown and "in accept" not in shown

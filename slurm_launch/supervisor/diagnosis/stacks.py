@@ -13,13 +13,15 @@ from slurm_launch.supervisor.suite.grouping import MAX_GROUPS, group, grouped_fi
 _MACHINERY = re.compile(
     r'[/(](_pytest|pluggy)/|slurm_launch[_/]plugin/|stack.hook|<frozen |/runpy\.py|pytest/__main__|/bin/pytest"'
 )
+_OUR_THREAD = re.compile(r"(stack_hook|sitecustomize)\.py.* in _serve$|\b_serve \(.*(stack_hook|sitecustomize)", re.M)
 _HELPER = re.compile(r"resource_tracker|torch_shm_manager")
 _MAX_CALLS = 4  # In one line.
 
 
 def tidy_stack(stack: str) -> str:
     """Without what differs between ranks that are at the same place, and without pytest's own frames."""
-    lines = stack.partition("\nExtension modules:")[0].splitlines()
+    threads = re.split(r"(?m)^(?=(?:Current t|T)hread )", stack.partition("\nExtension modules:")[0])
+    lines = "".join(thread for thread in threads if not _OUR_THREAD.search(thread)).splitlines()
     kept = "\n".join(re.sub(r" 0x[0-9a-f]+", "", line) for line in lines if not _MACHINERY.search(line))
     return re.sub(r"^(Current t|T)hread .*(\n\n|\n?\Z)", "", kept, flags=re.MULTILINE).strip()  # Those with no frame.
 

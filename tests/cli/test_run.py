@@ -163,7 +163,8 @@ def test_artifacts_come_back_from_each_node_after_a_failure(slurm):
     patterns = ("--artifacts", "{scratch}/*/test_it0/*.txt", "--artifacts", f"/tmp/{slurm.dir.name}")
     run = slurm.run(*patterns, "--", "pytest", shape=("-N2",), expect=1)
     found = {
-        (path.relative_to(run.dir / "artifacts").parts[0], path.read_text()) for path in run.dir.rglob("trace.txt")
+        (path.relative_to(run.dir / "artifacts").parts[0], path.read_text())
+        for path in run.dir.glob("artifacts/**/trace.txt")
     }
     assert found == {("n1", "from 0"), ("n2", "from 1")}
     assert (run.dir / f"artifacts/n2/tmp/{slurm.dir.name}/sub/core").read_text() == "n2\n"

@@ -85,13 +85,14 @@ def test_every_kind_of_verdict_is_in_every_report(project):
     assert len(json.loads((project.dir / ".test_durations").read_text())) == len(OUTCOMES)
 
 
-def test_only_a_plugin_that_writes_a_report_costs_a_step(project):
-    project.plain_tests("def test_uneven(): assert rank == 0\ndef test_passes(): pass")
-    project.write("conftest.py", "def pytest_runtest_logreport(): pass\ndef pytest_sessionfinish(): pass")
-    assert roles(project.run("--", "pytest", "-k", "passes", **PAIR)) == {"tests"}
-    project.write("conftest.py", OWN_REPORTER)
-    project.run("--", "pytest", "--mine=mine.json", expect=1, **PAIR)
-    outcomes = json.loads((project.dir / "mine.json").read_text())
+def test_only_a_plugin_that_writes_a_report_costs_a_step_on_the_oldest_pytest_too(local):
+    local.use("pytest==7.0.*")
+    local.plain_tests("def test_uneven(): assert rank == 0\ndef test_passes(): pass")
+    local.write("conftest.py", "def pytest_runtest_logreport(): pass\ndef pytest_sessionfinish(): pass")
+    assert roles(local.run("--", "pytest", "-k", "passes", **PAIR)) == {"tests"}
+    local.write("conftest.py", OWN_REPORTER)
+    local.run("--", "pytest", "--mine=mine.json", expect=1, **PAIR)
+    outcomes = json.loads((local.dir / "mine.json").read_text())
     assert outcomes == {"test_it.py::test_uneven": "failed", "test_it.py::test_passes": "passed"}
 
 

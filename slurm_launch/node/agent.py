@@ -14,6 +14,7 @@ from slurm_launch.core import protocol
 from slurm_launch.core.clock import wait_until
 from slurm_launch.core.environment import outside_step
 from slurm_launch.core.files import full_disk, nameless_file, tail_of
+from slurm_launch.core.gpus import visible_gpus
 from slurm_launch.core.options import EntryOptions
 from slurm_launch.core.outcome import Fault, LaunchError, as_launch_error
 from slurm_launch.core.processes import kill_orphans
@@ -21,7 +22,6 @@ from slurm_launch.core.step import STEP_MARK, StepSpec, step_mark
 from slurm_launch.node.crash_output import CrashOutput
 from slurm_launch.node.directory import NodeDir, remove_if_unused, remove_tree, user_root
 from slurm_launch.node.identity import identify
-from slurm_launch.node.shares import visible_gpus
 from slurm_launch.node.uplink import LocalListener, SupervisorLost, Uplink, agent_socket_name
 
 _RANKS_END = 3.0

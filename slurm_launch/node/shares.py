@@ -1,11 +1,9 @@
-"""Narrow a rank to its step's part of the node: its GPUs and its CPUs."""
+"""Narrow a rank to its step's part of the node's CPUs."""
 
 import os
 
-from slurm_launch.core.gpus import narrow_gpus, part_of, visible_gpus
+from slurm_launch.core.gpus import part_of
 from slurm_launch.core.step import Share
-
-__all__ = ["bind_cpus", "narrow_gpus", "part_of", "visible_gpus"]
 
 
 def bind_cpus(share: Share, local_rank: int) -> None:

@@ -12,11 +12,12 @@ from contextlib import suppress
 
 from slurm_launch.core import processes, protocol
 from slurm_launch.core.files import nameless_file
+from slurm_launch.core.gpus import narrow_gpus, visible_gpus
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.step import StepSpec
 from slurm_launch.node.crash_output import CrashOutput
 from slurm_launch.node.identity import identify
-from slurm_launch.node.shares import bind_cpus, narrow_gpus, visible_gpus
+from slurm_launch.node.shares import bind_cpus
 from slurm_launch.node.uplink import LocalListener, SupervisorLost, Uplink, agent_socket_name
 from slurm_launch.rank.child import ChildSetup, start_rank
 from slurm_launch.rank.memory import oom_kills

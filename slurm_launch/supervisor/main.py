@@ -206,7 +206,7 @@ class Supervisor:
         attempt, steps = self._attempt, self._step_manager
         await steps.end_all(Purpose.PYTEST, Purpose.COMMAND, Purpose.UNDECIDED)
         await self._services.stop(hurry, self._until_there_is_no_time_left)
-        await steps.end_all(Purpose.SERVICE, Purpose.COVERAGE, Purpose.CONTAINER)
+        await steps.end_all(Purpose.SERVICE, Purpose.WRAP_UP, Purpose.CONTAINER)
         if steps.launcher.containers:
             await steps.wait_for_launchers(_CONTAINER_REMOVAL)
         if agents := self._watcher.agents.step:

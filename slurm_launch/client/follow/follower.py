@@ -49,12 +49,12 @@ class Follower:
         watcher = self._watcher
         watcher.view.introduce()
         try:
-            watcher.look()
+            watcher.refresh()
             while not is_over(self._ledger):
                 attempt = self._next_attempt()
                 if job := self._submitter.ensure_submitted(attempt):
                     self._watch(attempt, job)
-                watcher.look()
+                watcher.refresh()
         except (LaunchError, OSError) as error:
             # A removal takes a moment, and any file may be the first to go.
             run, timeout = watcher.run, 1.0 if isinstance(error, FileNotFoundError) else 0
@@ -101,7 +101,7 @@ class Follower:
 
     def _has_ended(self, attempt: AttemptDir, poller: Poller) -> bool:
         """Reads the run directory. If that shows only that the supervisor has gone, Slurm must say why."""
-        self._watcher.look()
+        self._watcher.refresh()
         state, names = self._state_of(attempt), listing(attempt.path)
         if (state and state.closed) or attempt.orphan_marker.name in names:
             poller.hurry("the supervisor has gone")
@@ -163,7 +163,7 @@ class Follower:
 
     def _settle(self, attempt: AttemptDir, job: JobRef, status: JobStatus) -> None:
         def closed() -> bool:
-            self._watcher.look()
+            self._watcher.refresh()
             state = self._state_of(attempt)
             return bool(state and state.closed)
 

@@ -82,8 +82,6 @@ class RunWatcher:
             self._idle_for = Stopwatch()
         self._renew_lease()
 
-    look = refresh
-
     def pause(self, seconds: float) -> None:
         """Wait until the next refresh. Once the run is idle, that is later, to spare the shared filesystem."""
         if self._idle_for.elapsed < _IDLE_AFTER or self._interrupts.since:

@@ -58,7 +58,7 @@ class Submitter:
         """None if the attempt has ended without a job."""
         attempt.path.mkdir(exist_ok=True)
         self._watcher.attempt = attempt
-        self._watcher.look()
+        self._watcher.refresh()
         self._job = attempt.job() or self._claim_and_submit(attempt)
         return self._job
 
@@ -108,7 +108,7 @@ class Submitter:
         watcher, deadline, last_touched = self._watcher, Deadline(CLAIM_STALE), 0
 
         def settled() -> bool:
-            watcher.look()
+            watcher.refresh()
             return bool(attempt.job() or attempt.ending() or watcher.cancelled)
 
         while not attempt.job() and not attempt.ending():

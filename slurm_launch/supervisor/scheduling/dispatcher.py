@@ -72,6 +72,15 @@ class _Progress:
         self.uneven = False
 
 
+def _limits(attempt: Attempt) -> WorldLimits:
+    """Each service, and each image's container, has one of the steps that the site allows."""
+    spec, allocation = attempt.spec, attempt.allocation
+    images = {role.options.container_image for role in (spec.judged, *spec.services)} - {None, ""}
+    taken = len(spec.services) + len(images)
+    steps, on_node = (most and max(1, most - taken) for most in (allocation.most_steps, allocation.most_steps_on_node))
+    return WorldLimits(attempt.options.worlds, steps, on_node)
+
+
 class Dispatcher:
     """The only caller of the suite and the scheduler. Each world reports to it, and asks it what to do."""
 
@@ -79,10 +88,8 @@ class Dispatcher:
         self, attempt: Attempt, layout: Layout, service_nodes: Collection[str], changed: Callable[[], None]
     ) -> None:
         """`changed` is called whenever a world that waits may have got slots, a lock or a test."""
-        options, allocation = attempt.options, attempt.allocation
-        self.scheduler = Scheduler(
-            layout, WorldLimits(options.worlds, allocation.most_steps, allocation.most_steps_on_node)
-        )
+        options = attempt.options
+        self.scheduler = Scheduler(layout, _limits(attempt))
         self.suite = Suite(attempt.ledger, options.reruns, not options.side_by_side, attempt.record)
         self.plan = Plan(attempt, layout, self.suite)
         self.preload: tuple[str, ...] = ()  # What a world may import before it has its slots.

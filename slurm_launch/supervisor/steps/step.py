@@ -30,7 +30,7 @@ class Purpose(Enum):
     COMMAND = auto()  # Judged by exit code.
     UNDECIDED = auto()  # The same, unless it turns out to run pytest.
     SERVICE = auto()
-    COVERAGE = auto()  # It combines the ranks' coverage data.
+    WRAP_UP = auto()  # It puts the ranks' files together.
 
 
 class StepRequest(NamedTuple):
@@ -114,14 +114,6 @@ class Step:
     @property
     def released(self) -> set[int]:
         return self._progress.reached[StepPhase.RELEASED]
-
-    @property
-    def exits(self) -> dict[int, protocol.Exited]:
-        return self.ends.exits
-
-    @property
-    def down(self) -> set[int]:
-        return self.ends.down
 
     @property
     def signalled(self) -> str:

@@ -79,7 +79,7 @@ class Pool:
             dispatcher.plan.check_selection()
         await self._steps.end_all(Purpose.PYTEST)
         sessions = [catalogue.settings for catalogue in dispatcher.plan.sessions]
-        await wrap_up(attempt, self._steps, self._watcher, sessions, layout.hosts[0], False)
+        await wrap_up(attempt, self._steps, self._watcher, sessions, layout.hosts[0])
 
     async def _layout(self, first_step: Step | None) -> Layout:
         attempt, placement, role = self._attempt, self._steps.launcher.placement, self._attempt.spec.judged

@@ -42,7 +42,6 @@ async def wrap_up(
     watcher: ClusterWatcher,
     sessions: Sequence[Settings],
     node: str,
-    any_killed: bool = False,
     conclusion: Concluded = _RAN_TO_ITS_END,
 ) -> None:
     """Call this once all worlds are gone. `conclusion` is for an attempt that ends early, and still has its nodes."""
@@ -136,13 +135,13 @@ class _Tasks:
         left_out = RoleOptions.keys_with(Trait.JUDGED_ONLY)
         raw_options = {key: raw for key, raw in attempt.spec.judged.raw_options.items() if key not in left_out}
         role = Role(task, (self._sessions[session].python, str(run.plugin), task, str(job_file)), raw_options)
-        step = await steps.start(StepRequest(Purpose.COVERAGE, role, (self._node,)))
-        await attempt.clock.until(lambda: step.down, step.changes, max(attempt.options.test_timeout, _MIN_TIMEOUT))
+        step = await steps.start(StepRequest(Purpose.WRAP_UP, role, (self._node,)))
+        await attempt.clock.until(lambda: step.ends.down, step.changes, max(attempt.options.test_timeout, _MIN_TIMEOUT))
         output = await in_thread(partial(tail, run.rank_log(step.name, 0), 1 << 20))
         failure = ""
-        if 0 not in step.exits or step.exits[0].code:
-            await self._watcher.end_attempt_if_cluster_fault(suspicious=0 not in step.exits)
-            failure = (0 in step.exits and output.rpartition("\n")[2]) or f"step {step.name} did not finish"
+        if 0 not in step.ends.exits or step.ends.exits[0].code:
+            await self._watcher.end_attempt_if_cluster_fault(suspicious=0 not in step.ends.exits)
+            failure = (0 in step.ends.exits and output.rpartition("\n")[2]) or f"step {step.name} did not finish"
         await steps.end(step)
         return TaskResult(output, failure)
 

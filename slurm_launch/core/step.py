@@ -41,6 +41,7 @@ class PytestSpec(Record):
     shared_tmp: str
     seed: int
     first: bool  # The run's first step, which alone obeys --cache-clear.
+    mpi_of_one: bool  # Its one rank is to be told that it runs under MPI.
     prestarted: bool  # Wait for `Proceed` before any conftest is imported,
     preload: tuple[str, ...]  # and import these meanwhile.
     side_by_side: bool  # Other worlds may run tests at the same time.

@@ -82,6 +82,7 @@ class RankSpec:
     shared_tmp: str
     seed: int
     first: bool
+    mpi_of_one: bool
     prestarted: bool
     preload: list[str]
     side_by_side: bool

@@ -59,6 +59,8 @@ class RunLoop:
     def run(self, session: pytest.Session, hook_owner: object) -> None:
         config, channel = session.config, self._channel
         preloadable, import_seconds = self._imports.finish() if self._imports else ([], 0.0)
+        if self._takeover.imports_depend_on_shape:
+            preloadable, import_seconds = [], 0.0
         self._takeover.after_collection(config)
         self._collection.learn_order(session, hook_owner)
         shapes = ShapeReader(config, self._collection.collected)
@@ -84,7 +86,11 @@ class RunLoop:
                 counted = collective_counts()
                 counts, last = ({name: pair[part] for name, pair in counted.items()} for part in (0, 1))
                 channel.send("TorchCollectives", counts=counts, last=last)
-            elif not is_unclean:
+            elif is_unclean:
+                continue
+            elif self._has_shrunk(order, shapes):
+                channel.send("TryFinished", position=order["position"], status="skipped", mpi_size=mpi_size())
+            else:
                 self._run_test(session, order, reporter, leaks)
                 after_a_test = True
         self._leave_scopes(session, None)
@@ -94,6 +100,11 @@ class RunLoop:
             session.testsfailed += 1
         self._finished = True
         channel.send("FixturesTornDown", processes_left=processes_left)
+
+    def _has_shrunk(self, order: Order, shapes: ShapeReader) -> bool:
+        """A size such as `device_count() // 2` follows the GPUs in sight."""
+        item = self._collection.items[order["position"]]
+        return bool(order["devices"] and order["devices"] != shapes.describe(item).get("devices"))
 
     def _run_test(self, session: pytest.Session, order: Order, reporter: Reporter, leaks: LeakWatch) -> None:
         items, current = self._collection.items, self._current

@@ -37,8 +37,11 @@ def _is_failure(error: BaseException) -> bool:
 
 
 def _first_line(text: str) -> str:
-    """With the next, if the first has only the exception's name, as numpy's assertions do."""
+    """With more, if the first only introduces what follows: numpy's message, or the traceback of a spawned rank."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
+    _, embedded, frames = text.partition("Traceback (most recent call last):\n")
+    if embedded and (cause := next((line for line in frames.splitlines() if line[:1].strip()), "")):
+        lines[1:] = [cause]
     return " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:300]
 
 

@@ -207,6 +207,7 @@ class ShapeReader:
         described = {
             "ranks": _composer_size(item) if self._is_composer else on_one_machine,
             "one_machine": on_one_machine > 1,
+            "mpi_of_one": getattr(class_of(item), "N_PROCS", None) == 1,
             "min_ranks": mpi and type(mpi.kwargs.get("min_size")) is int and mpi.kwargs["min_size"],
             "devices": _first(self._device_readers, item),
             "isolate": getattr(class_of(item), "ISOLATED", None) is True,

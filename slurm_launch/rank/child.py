@@ -28,7 +28,6 @@ class ChildSetup(Record):
     log: int
     plugin: str  # For PYTHONPATH, as is the next.
     stack_hook: str
-    stack_file: str  # Where the stack hook writes.
 
 
 def start_rank(step: StepSpec, identity: Identity, child_setup: ChildSetup) -> NoReturn:
@@ -76,9 +75,8 @@ def _enter(step: StepSpec, identity: Identity, child_setup: ChildSetup, parent: 
         name = f"{step.name}-rank{identity.rank}"
         scratch = os.path.join(node_dir.job_entry(step.job_key), name)
         _inject_plugin(env, step.pytest, step.name, scratch, child_setup)
-    if child_setup.stack_file:
+    if child_setup.stack_hook:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (child_setup.stack_hook, env.get("PYTHONPATH"))))
-        env["SLURM_LAUNCH_STACK_FILE"] = child_setup.stack_file
     env[STEP_MARK] = step.mark
     parent.sendall(protocol.Released().line())
     exec_command(command, env)

@@ -4,14 +4,12 @@ It gives the rank's true exit status, which srun does not, and it still answers 
 stuck with the GIL held. The plugin talks through it, so a rank's last message comes before its exit.
 """
 
-import fcntl
 import os
 import signal
 import socket
 from contextlib import suppress
 
 from slurm_launch.core import processes, protocol
-from slurm_launch.core.files import nameless_file
 from slurm_launch.core.gpus import narrow_gpus, visible_gpus
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.step import StepSpec
@@ -84,15 +82,8 @@ class Parent:
         if not self._step.command:
             self._uplink.send(protocol.Released())
             return
-        stack_file = ""
-        if self._step.stack_hook:
-            self._crash_output.keep([nameless_file()])
-            fcntl.fcntl(self._crash_output.descriptors[0], fcntl.F_SETFL, os.O_APPEND)
-            stack_file = processes.path_for_descendants(self._crash_output.descriptors[0])
         plugin = self._step.pytest.plugin if self._step.pytest else ""
-        child_setup = ChildSetup(
-            self._inbox_name, self._log, self._staged(plugin), self._staged(self._step.stack_hook), stack_file
-        )
+        child_setup = ChildSetup(self._inbox_name, self._log, self._staged(plugin), self._staged(self._step.stack_hook))
         self._child = os.fork()
         if not self._child:
             start_rank(self._step, self._identity, child_setup)

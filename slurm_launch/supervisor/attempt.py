@@ -1,6 +1,7 @@
 """What all tasks of one attempt share."""
 
 from slurm_launch.backends.base import Allocation
+from slurm_launch.core.outcome import Outcome
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.events import Concluded, Notice
 from slurm_launch.rundir.paths import AttemptDir
@@ -8,6 +9,8 @@ from slurm_launch.rundir.spec import Spec
 from slurm_launch.supervisor.cluster.clock import Clock
 from slurm_launch.supervisor.recorder import Recorder
 from slurm_launch.supervisor.tasks import Notifier
+
+RAN_TO_ITS_END = Concluded(Outcome.PASSED, "it ran to its end")
 
 
 class EndAttempt(Exception):

@@ -22,7 +22,7 @@ from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import Verdict, decide
 from slurm_launch.rundir.events import Began, Closed, Concluded, Finding, Notice, PytestFound
 from slurm_launch.rundir.paths import AttemptDir
-from slurm_launch.supervisor.attempt import Attempt, EndAttempt
+from slurm_launch.supervisor.attempt import RAN_TO_ITS_END, Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.limits import Limits
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.services.services import Services
@@ -176,7 +176,7 @@ class Supervisor:
         except Exception as error:
             finding = Finding("this is a bug in slurm-launch", traceback.format_exc())
             return Concluded(Outcome.INTERNAL_ERROR, f"internal error: {error!r}", (finding,))
-        return Concluded(Outcome.PASSED, "it ran to its end")
+        return RAN_TO_ITS_END
 
     async def _keep_agents(self) -> None:
         await self._step_manager.start_agents()

@@ -96,6 +96,16 @@ def test_only_a_plugin_that_writes_a_report_costs_a_step_on_the_oldest_pytest_to
     assert outcomes == {"test_it.py::test_uneven": "failed", "test_it.py::test_passes": "passed"}
 
 
+def test_a_run_that_ends_early_still_has_its_report(local):
+    local.write("conftest.py", OWN_REPORTER)
+    local.plain_tests("def test_uneven(): assert rank == 0\ndef test_exits(): pytest.exit('enough')")
+    local.run("--", "pytest", "--mine=mine.json", expect=1, **PAIR)
+    assert json.loads((local.dir / "mine.json").read_text())["test_it.py::test_uneven"] == "failed"
+    local.write("test_it.py", "import absent")
+    local.run("--", "pytest", "--mine=mine.json", expect=1, **PAIR)
+    assert "test_it.py::test_uneven" not in (local.dir / "mine.json").read_text()
+
+
 def test_no_green_report_outlives_a_run_that_is_cancelled(project):
     project.write("conftest.py", OWN_REPORTER)
     project.plain_tests(

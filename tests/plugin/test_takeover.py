@@ -152,12 +152,9 @@ def test_pytest_rerunfailures_reruns_on_all_ranks_together_and_keeps_its_filters
     assert [each["judged"]["test"] for each in run.events("Retried") if each["blame"] == "test"] == [
         "test_it.py::test_flaky"
     ]
-    assert (
-        "test_flaky"
-        in local.run("--", "pytest", "-k", "flaky and not condition", "--fail-on-flaky", expect=1, **PAIR).result[
-            "cause"
-        ]
-    )
+    only_flaky = ("--", "pytest", "-k", "flaky and not condition")
+    assert "test_flaky" in local.run(*only_flaky, "--fail-on-flaky", expect=1, **PAIR).result["cause"]
+    assert local.run(*only_flaky, "--max-suite-reruns=0", expect=1, **PAIR).counts == {"failed": 1}
 
 
 def test_the_paths_that_the_user_names_get_what_every_rank_and_world_gave(any_pytest):
@@ -228,6 +225,11 @@ def test_a_testflo_suite_has_its_variables_when_it_is_imported_and_its_comm(loca
             def test_it(self):
                 assert self.size == 2 and os.environ["OPENMDAO_USE_MPI"]
                 assert os.environ["TESTFLO_SPEC"] == f"{__file__}:TestIt.test_it"
+        UNDER_MPI = "OPENMDAO_USE_MPI" in os.environ
+        class TestOfOne(unittest.TestCase):
+            N_PROCS = 1
+            def test_of_one(self): assert UNDER_MPI and self.comm.size == 1
+        def test_serial(): assert not UNDER_MPI
         """
     )
-    assert local.run("--", "pytest", shape=("-N1", "-n2")).counts == {"passed": 1}
+    assert local.run("--", "pytest", shape=("-N1", "-n2")).counts == {"passed": 3}

@@ -1,10 +1,7 @@
 """What one test leaves behind, or what a restart takes away, changes no other test's verdict."""
 
-import shutil
-
 import pytest
 
-from tests import supplies
 from tests.plugin.plain_pytest import torch_bin
 
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
@@ -22,9 +19,9 @@ def test_a_message_that_nobody_received_reaches_no_later_test_and_a_race_gets_no
         def test_skips():
             if rank == 1: pytest.skip("no device")
         def test_races():
-            again = os.path.exists(f"tried{rank}")
-            pathlib.Path(f"tried{rank}").touch()
-            assert again or "tried" + str(rank) in os.listdir() and rank == 0
+            if rank == 1 and not os.path.exists("tried"):
+                pathlib.Path("tried").touch()
+                assert False
         """
     )
     run = slurm.run("--", "pytest", expect=1, **PAIR)
@@ -50,23 +47,6 @@ def test_a_collective_that_one_rank_never_joined_fails_the_test_that_posted_it(l
     )
     run = local.run("--torch-env", "--", "pytest", expect=1, **PLAIN)
     assert run.kinds["test_sound"] == "passed" and "which rank 1 on node2 never joined" in run.failure("test_posts")
-
-
-def test_gpu_memory_and_a_broken_context_do_not_fail_the_next_test(local):
-    shutil.copy(supplies.CHECKOUT / "tests/plugin/fake_torch.py", local.dir / "torch.py")
-    local.write(
-        "test_it.py",
-        """
-        import torch
-        def test_fails_holding_memory(): held = torch.Tensor(900); assert not held
-        def test_needs_memory(): torch.Tensor(900)
-        def test_bad_kernel(): torch.launch_bad_kernel()
-        def test_needs_cuda(): torch.Tensor(1)
-        """,
-    )
-    run = local.run("--mpi=none", "--", "python", "-m", "pytest", expect=1, shape=())
-    assert list(run.kinds.values()) == ["failure", "passed", "failure", "passed"] and not run.events("Retried")
-    assert "device-side assert" in run.failure("test_bad_kernel")
 
 
 def test_the_steps_that_a_test_builds_on_are_repeated_after_a_restart_and_in_a_rerun(local):

@@ -21,11 +21,14 @@ def test_each_shape_gets_its_nodes_and_gpus_and_packing_hides_no_test(production
         def test_skips_if_narrow(): pass
         @pytest.mark.parametrize("gpu", range(GPUS))
         def test_each(gpu): assert gpu < 3
+        @pytest.mark.distributed(num_gpus=GPUS // 2)
+        def test_half(): assert GPUS // 2 == 2 or pytest.xfail("it has shrunk")
+        def test_fails_if_narrow(): assert GPUS == 4
         """
     )
     shape = ("-N2", "--ntasks-per-node=4", "--gpus-per-node=4")
     run = production.run("--worlds=auto", "--test-ranks=1", "--", "pytest", expect=1, shape=shape)
-    assert run.counts == {"passed": 9, "skipped": 1, "failed": 1} and run.failure("test_each[3]")
+    assert run.counts == {"passed": 11, "skipped": 1, "failed": 1} and run.failure("test_each[3]")
     assert "needs" in run.cases["test_too_big"][1]
 
     def nodes_of(test):

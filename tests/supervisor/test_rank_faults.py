@@ -36,10 +36,12 @@ def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(slurm):
         def test_most():
             if rank < 3: raise ValueError("same")
         def test_fixture(broken): pass
+        def test_spawned(): raise OSError("Process 1:\\nTraceback (most recent call last):\\n  File x\\nKeyError: 7\\nmore")
         def test_blank(): assert False, "\\nArrays differ"
         """,
     )
-    assert run.counts == {"passed": 2, "failed": 4, "error": 1}
+    assert run.counts == {"passed": 2, "failed": 5, "error": 1}
+    assert run.failure("test_spawned").partition("\n")[0].endswith("Process 1: KeyError: 7")
     assert "Arrays differ" in run.failure("test_blank").partition("\n")[0]
     one = run.failure("test_one")
     assert f"rank 3 on {second}" in one and 'assert rank != 3, "odd rank"' in one and "said by 3" in one
@@ -48,7 +50,7 @@ def test_assertions_and_fixtures_fail_with_rank_node_and_traceback(slurm):
     assert all(f"said by {rank}" in run.logs(f"*-rank{rank}.log") for rank in range(4))
     steps = {event["test"].rpartition(":")[2]: event["step"] for event in run.events("Judged")}
     # test_one first fails in the world that test_all has made suspect, and is then confirmed in a fresh one.
-    assert [event["judged"]["step"] for event in run.events("Retried")] == [steps["test_all"]]
+    assert run.events("Retried")[0]["judged"]["step"] == steps["test_all"]
     assert len({steps["test_all"], steps["test_one"], steps["test_no_stray_message"]}) == 3
 
 

@@ -39,6 +39,7 @@ class Settings(Record):
     """pytest's options that the supervisor takes over."""
 
     maxfail: int = 0
+    max_suite_reruns: int | None = None  # From pytest-rerunfailures.
     collect_only: bool = False
     continue_on_collection_errors: bool = False
     uncaptured: bool = False

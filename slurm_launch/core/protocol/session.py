@@ -62,6 +62,7 @@ class Item(Record):
     ranks: int = 0  # The size that another plugin's marker asks for.
     min_ranks: int = 0
     one_machine: bool = False  # Its runner has all ranks on one machine, so it may count on one /tmp.
+    mpi_of_one: bool = False  # It has one rank, and its runner would start that under MPI all the same.
     devices: int = 0  # It starts its own ranks, on this many GPUs or CPUs of one node.
     needs: tuple[int, ...] = ()  # The positions of the earlier tests whose work it builds on.
     isolate: bool = False
@@ -69,6 +70,7 @@ class Item(Record):
     xfail_on_timeout: str = ""  # Under pytest-timeout, an xfail covers a hang too. This is then its reason.
     reruns: int | None = None  # From pytest-rerunfailures.
     rerun_delay: float = 0.0
+    rerun_backoff: float = 1.0
     line_number: int = 0
     skip: str = ""  # Set for a module that skipped itself. It is no test, but is reported as one.
 
@@ -90,6 +92,7 @@ class RunTest(PluginOrder):
     repeat: bool = False  # It runs only for the sake of a later test.
     met: tuple[int, ...] = ()  # The tests that it needs, and that have passed, perhaps in another world.
     probe: bool = False  # First look for a message that no rank has received. If there is one, run nothing.
+    devices: int = 0  # For a narrow world: skip the test, unless it still asks for this many.
 
 
 class ProbeFoundMessage(Message):

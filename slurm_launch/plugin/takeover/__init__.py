@@ -32,7 +32,7 @@ class Takeover:
         self._reporters = Reporters(spec, current, records)
         self._captured = Captured(channel, spec, current)
         self._tmp_paths = TmpPaths(spec, current)
-        self._runners = Runners(config)
+        self._runners = Runners(config, spec.mpi_of_one)
         for part in (
             self._overrides,
             LogFile(records),
@@ -52,6 +52,10 @@ class Takeover:
     def settings(self) -> dict[str, Any]:
         """The protocol's `Settings`."""
         return {"timeout": self._others.default_timeout, "coverage": self._coverage.job, **self._overrides.settings}
+
+    @property
+    def imports_depend_on_shape(self) -> bool:
+        return self._runners.is_testflo
 
     def describe(self, item: pytest.Item) -> dict[str, Any]:
         """Fields of the protocol's `Item`."""

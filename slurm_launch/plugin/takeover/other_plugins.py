@@ -51,6 +51,7 @@ class OtherPlugins:
                 count = 0
             described["reruns"] = max(0, int(count))
             described["rerun_delay"] = float(self._reruns.get_reruns_delay(item) or 0)
+            described["rerun_backoff"] = getattr(self._reruns, "get_reruns_delay_backoff_factor", lambda item: 1)(item)
         elif self._flaky and (count := self._flaky_reruns(item)):
             described["reruns"] = count
         return described

@@ -59,6 +59,7 @@ class OptionOverrides:
             least_duration = 0.005 if verbosity < 2 else 0.0
         return {
             "maxfail": min(filter(None, (option["maxfail"], cache.get("stepwise"))), default=0),
+            "max_suite_reruns": option.get("max_suite_reruns"),
             "collect_only": bool(option["collectonly"]),
             "continue_on_collection_errors": bool(option["continue_on_collection_errors"]),
             "uncaptured": option.get("capture", "no") in ("no", "tee-sys"),

@@ -16,8 +16,9 @@ from ..channel import read_file
 class Runners:
     """testflo need not be installed. A suite is testflo's if it has testflo's config file, or a class with N_PROCS."""
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._is_testflo = False
+    def __init__(self, config: pytest.Config, mpi_of_one: bool) -> None:
+        self._mpi_of_one = mpi_of_one
+        self.is_testflo = False
         self._session_patch, self._test_patch = pytest.MonkeyPatch(), pytest.MonkeyPatch()
         config.add_cleanup(self._session_patch.undo)
         option = vars(config.known_args_namespace)
@@ -29,9 +30,9 @@ class Runners:
             self._become_testflo()
 
     def _become_testflo(self) -> None:
-        self._is_testflo = True
+        self.is_testflo = True
         self._set_default("TESTFLO_RUNNING")
-        if int(os.environ["SLURM_LAUNCH_WORLD_SIZE"]) > 1:
+        if self._mpi_of_one or int(os.environ["SLURM_LAUNCH_WORLD_SIZE"]) > 1:
             self._set_default("OPENMDAO_USE_MPI")
 
     def _set_default(self, name: str) -> None:
@@ -40,7 +41,7 @@ class Runners:
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makemodule(self, module_path: Path) -> None:
         """By the file's text, because OpenMDAO reads the variables when it is imported."""
-        if not self._is_testflo and b" N_PROCS" in read_file(str(module_path)).expandtabs():
+        if not self.is_testflo and b" N_PROCS" in read_file(str(module_path)).expandtabs():
             self._become_testflo()
 
     def before_test(self, item: Any) -> None:
@@ -48,9 +49,9 @@ class Runners:
             self._test_patch.setenv("OMP_NUM_THREADS", str(mark.kwargs["threads"]))
         case = item.parent.obj if isinstance(item.parent, pytest.Class) else None
         size = getattr(case, "N_PROCS", None)
-        if type(size) is int and not self._is_testflo:  # It is inherited from another file.
+        if type(size) is int and not self.is_testflo:  # It is inherited from another file.
             self._become_testflo()
-        if not self._is_testflo:
+        if not self.is_testflo:
             return
         self._test_patch.setenv("TESTFLO_SPEC", f"{item.path}:{item.nodeid.partition('::')[2].replace('::', '.')}")
         if str(item.path.parent) not in sys.path:

@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     gpus: int = 0  # Each rank sees exactly this many, and gets the fewest slots that hold them.
     nodes: int = 0  # The ranks lie on exactly this many. 0 is any number.
     own_ranks: bool = False  # The test starts its own ranks, so it must not be one of the step's MPI.
+    mpi_of_one: bool = False  # Its one rank is told that it runs under MPI, as a serial test's is not.
 
     @property
     def is_plain(self) -> bool:
@@ -41,9 +42,7 @@ class WorldKind(NamedTuple):
     wide: bool = False  # It is alone, and its ranks see all GPUs of their machines.
 
     def widened(self) -> "WorldKind":
-        return WorldKind(
-            Shape(self.shape.ranks, nodes=self.shape.nodes, own_ranks=self.shape.own_ranks), self.isolated, True, True
-        )
+        return self._replace(shape=self.shape._replace(slots=1, gpus=0), alone=True, wide=True)
 
 
 class Place(NamedTuple):

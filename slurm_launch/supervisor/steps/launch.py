@@ -97,6 +97,7 @@ class StepLauncher:
             shared_tmp=str(attempt.run.shared_tmp),
             seed=attempt.ledger.info.hash_seed,
             first=request.first,
+            mpi_of_one=request.mpi_of_one,
             prestarted=request.prestarted,
             preload=request.preload,
             side_by_side=attempt.options.side_by_side,

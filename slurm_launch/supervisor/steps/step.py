@@ -42,6 +42,7 @@ class StepRequest(NamedTuple):
     world: WorldId | None = None  # For a world that we place ourselves,
     pool: tuple[str, ...] = ()  # and the node of every slot.
     first: bool = False  # The attempt's first world.
+    mpi_of_one: bool = False  # As in its `Shape`.
     prestarted: bool = False  # Its pytest waits for `Proceed` before any of the user's code,
     preload: tuple[str, ...] = ()  # and imports these meanwhile.
 

@@ -17,6 +17,7 @@ class Case(NamedTuple):
     node_id: str
     kind: WorldKind = WorldKind(Shape(1))
     sized_by_user: bool = False  # Our marker names its slots or GPUs, so a lack of GPUs is not our doing.
+    devices: int = 0  # What its class or marker asks for, where it sees all GPUs.
     needs: tuple[str, ...] = ()  # The keys of the earlier tests that it builds on.
     timeout: float | None = None  # None is the run's limit, and 0 is --test-timeout whatever pytest-timeout says.
     xfail_on_timeout: str = ""
@@ -25,6 +26,7 @@ class Case(NamedTuple):
     skip: str = ""
     reruns: int | None = None  # None is --reruns.
     rerun_delay: float = 0.0
+    rerun_backoff: float = 1.0
     seconds: float | None = None  # What it took in an earlier run.
     session: int = 0
     position: int = 0  # In pytest's order.
@@ -102,14 +104,10 @@ class Shaper:
         if (item.devices or self._own_ranks) and not (item.ranks or item.min_ranks or marker.nodes):
             return [self._with_devices(item.devices)]
         size = item.ranks or max(self._default_ranks, min(item.min_ranks, len(self._layout)), marker.nodes)
-        shape = Shape(size, nodes=marker.nodes)
-        if (
-            item.one_machine
-            and 1 < size < len(self._layout)
-            and not marker.nodes
-            and self.fits(shape._replace(nodes=1))
-        ):
-            return [shape._replace(nodes=1)]
+        shape = Shape(size, nodes=marker.nodes, mpi_of_one=item.mpi_of_one and size == 1)
+        if item.one_machine and 1 < size < len(self._layout) and not marker.nodes:
+            together = shape._replace(nodes=1)
+            return [together if self.fits(together) else shape]
         return [shape]
 
     def _with_devices(self, devices: int) -> Shape:

@@ -28,6 +28,7 @@ class Plan:
         self._layout = layout
         self._suite = suite
         self._seeks_lost_tests = False
+        self._uncollected: list[Settings] = []
 
     def first_kind(self, kind: WorldKind) -> WorldKind:
         """The kind of the world that is to make the first plan. Call this before any has."""
@@ -62,7 +63,7 @@ class Plan:
         shaper = Shaper(self._layout, listing.report.conventions, attempt.options.test_ranks)
         catalogue = Catalogue(session, listing, attempt.spec.selection, self.selector, shaper)
         self.sessions.append(catalogue)
-        self._suite.begin_session(catalogue.cases_of, settings.maxfail)
+        self._suite.begin_session(catalogue.cases_of, settings.maxfail, settings.max_suite_reruns)
         cases = self._named(catalogue.first_cases())
         self._withdraw_lost_tests(session, cases)
         modules = {item.id for item in listing.items if item.skip}
@@ -125,7 +126,13 @@ class Plan:
     def record_no_tests(self, settings: Settings) -> None:
         """After errors in collection, which pytest's cache must still learn of."""
         if not self.sessions:
+            self._uncollected = [settings]
             self._attempt.record(_planned((), settings, 0, ""))
+
+    @property
+    def settings(self) -> list[Settings]:
+        """Those of each session."""
+        return [catalogue.settings for catalogue in self.sessions] or self._uncollected
 
     def check_selection(self) -> None:
         """Call this once no further collection can come."""

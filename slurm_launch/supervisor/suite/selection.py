@@ -129,6 +129,7 @@ class Selector:
                 item.id,
                 WorldKind(shape, isolated),
                 sized_by_user=bool(marker.slots or marker.gpus),
+                devices=item.devices,
                 timeout=next((rule.timeout for rule in rules if rule.timeout), marker.timeout or item.timeout),
                 xfail_on_timeout=item.xfail_on_timeout,
                 lock=marker.lock,
@@ -136,6 +137,7 @@ class Selector:
                 skip=skip or shaper.why_not(shape),
                 reruns=item.reruns,
                 rerun_delay=item.rerun_delay,
+                rerun_backoff=item.rerun_backoff,
                 seconds=None if seconds is None else seconds / len(shapes),
                 line=item.line_number,
             )

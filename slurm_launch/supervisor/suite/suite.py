@@ -1,6 +1,6 @@
 """For each test: whether it is waiting, running or judged, and which world gets it."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from enum import Enum, auto
 from itertools import takewhile
@@ -75,6 +75,8 @@ class Suite:
         self.failures = sum(judged.status.red for judged in ledger.judged.values())
         self._ledger = ledger
         self._reruns = reruns
+        self._most_reruns: list[int | None] = []  # For all tests of a session together.
+        self._reruns_made: Counter[int] = Counter()
         self._in_order = in_order
         self._record = record
         self._entries: dict[str, _Entry] = {}
@@ -117,8 +119,9 @@ class Suite:
                 demands[kind] = Demand(tests, fresh, parallelism, estimate)
         return demands
 
-    def begin_session(self, steps: Mapping[str, list[Case]], maxfail: int) -> None:
+    def begin_session(self, steps: Mapping[str, list[Case]], maxfail: int, most_reruns: int | None = None) -> None:
         self.maxfail = self.maxfail or maxfail
+        self._most_reruns.append(most_reruns)
         self._steps.append(steps)
 
     def add(self, cases: Iterable[Case]) -> None:
@@ -126,6 +129,7 @@ class Suite:
         for case in cases:
             earlier = self._ledger.retried.get(case.id, [])
             entry = self._entries[case.id] = _Entry(case, Tries(case, self._reruns, earlier, self._record))
+            self._reruns_made[case.session] += entry.tries.own_failures
             self._by_key.setdefault((case.session, case.key), []).append(entry)
             for need in self._needs_of(case):
                 need.dependents.append(entry)
@@ -239,7 +243,10 @@ class Suite:
         agenda.ran.add(case.key)
         count, took = self._timed.get(world.kind, (0, 0.0))
         self._timed[world.kind] = (count + 1, took + seconds)
-        entry.tries.add(_after_failed_repeats(judged, entry.unrepeatable), failure)
+        most, before = self._most_reruns[case.session], entry.tries.own_failures
+        may_rerun = most is None or self._reruns_made[case.session] < most
+        entry.tries.add(_after_failed_repeats(judged, entry.unrepeatable), failure, may_rerun)
+        self._reruns_made[case.session] += entry.tries.own_failures - before
         if not entry.tries.verdict:
             self._enqueue_again(entry, failure)
             return False

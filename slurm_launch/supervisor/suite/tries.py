@@ -70,8 +70,10 @@ class Tries:
     def suspects_to_replay(self) -> tuple[Suspect, ...]:
         return self.experiment.failure.suspects if self.experiment and self.experiment.passed else ()
 
-    def add(self, judged: Judged, failure: Failure) -> None:
+    def add(self, judged: Judged, failure: Failure, may_rerun: bool = True) -> None:
         """Afterwards the test has its verdict, or else is to run again."""
+        if not may_rerun:
+            self._reruns = 0
         if self._case.node_id != self._case.id:
             judged = judged._replace(node_id=self._case.node_id)
         if judged.status.red and failure.blame is not Blame.TEST:

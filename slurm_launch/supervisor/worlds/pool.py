@@ -6,7 +6,7 @@ from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.rundir.events import Concluded, Notice, SlotsFound
 from slurm_launch.rundir.spec import Role
-from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.attempt import RAN_TO_ITS_END, Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import ClusterState
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher
@@ -62,24 +62,37 @@ class Pool:
             self._start_worlds,
         )
         try:
+            await self._run_worlds(first_step)
+        except EndAttempt as ending:
+            if ending.explained and ending.conclusion.outcome is Outcome.FAILED:  # The nodes are still there.
+                await self._wrap_up(await self.explain_early_end(ending.conclusion, True))
+            raise
+        if dispatcher.suite.maxfail_reached:
+            attempt.record(Notice(f"stopped after {dispatcher.suite.failures} failures, as -x or --maxfail asks"))
+        elif not dispatcher.is_red:
+            dispatcher.plan.check_selection()
+        await self._wrap_up(RAN_TO_ITS_END)
+
+    async def _run_worlds(self, first_step: Step | None) -> None:
+        dispatcher, has_prepare = self._dispatcher, self._attempt.spec.judged.options.prepare
+        try:
             # They all install and import at once, but --prepare must be through before a second world starts.
-            for world in dispatcher.first_worlds(1 if role.options.prepare else len(layout)):
+            for world in dispatcher.first_worlds(1 if has_prepare else len(dispatcher.scheduler.layout)):
                 self._start_world(world, first_step)
             await self._wait_for_worlds()
             while not dispatcher.can_conclude:
-                attempt.debug("no session has ended well yet, so one more step runs to show that it can")
+                self._attempt.debug("no session has ended well yet, so one more step runs to show that it can")
                 self._start_world(dispatcher.first_worlds(1)[0])
                 await self._wait_for_worlds()
         finally:
             await cancel_all(list(self._tasks.values()))
         self._worlds.clear()
-        if dispatcher.suite.maxfail_reached:
-            attempt.record(Notice(f"stopped after {dispatcher.suite.failures} failures, as -x or --maxfail asks"))
-        elif not dispatcher.is_red:
-            dispatcher.plan.check_selection()
-        await self._steps.end_all(Purpose.PYTEST)
-        sessions = [catalogue.settings for catalogue in dispatcher.plan.sessions]
-        await wrap_up(attempt, self._steps, self._watcher, sessions, layout.hosts[0])
+
+    async def _wrap_up(self, conclusion: Concluded) -> None:
+        self._worlds.clear()
+        await self._steps.end_all(Purpose.PYTEST, Purpose.UNDECIDED)
+        settings, node = self._dispatcher.plan.settings, self._dispatcher.scheduler.layout.hosts[0]
+        await wrap_up(self._attempt, self._steps, self._watcher, settings, node, conclusion)
 
     async def _layout(self, first_step: Step | None) -> Layout:
         attempt, placement, role = self._attempt, self._steps.launcher.placement, self._attempt.spec.judged
@@ -154,8 +167,7 @@ class Pool:
         dispatcher, side_by_side = self._dispatcher, self._attempt.options.side_by_side
         layout, early = dispatcher.scheduler.layout, not dispatcher.may_import(world)
         request = StepRequest(Purpose.PYTEST, self._role_of(world), first=not world.number, prestarted=early)
-        if early:
-            request = request._replace(preload=dispatcher.preload)
+        request = request._replace(preload=dispatcher.preload if early else (), mpi_of_one=world.kind.shape.mpi_of_one)
         if world.kind.shape.ranks < len(layout) or not world.kind.shape.is_plain or world.kind.wide:
             hosts = tuple(layout.hosts[own[0]] for own in world.place.ranks)
             request = request._replace(hosts=hosts, world=world, pool=layout.hosts)
@@ -168,9 +180,7 @@ class Pool:
         raw_options = dict(role.raw_options)
         if world.kind.shape.own_ranks:
             raw_options |= {RoleOptions.mpi.key: "none", RoleOptions.scrub_mpi_env.key: True}
-        if (
-            attempt.options.side_by_side and world.number
-        ):  # What --prepare has made may be in use, so it runs only once.
+        if attempt.options.side_by_side and world.number:  # What --prepare has made may be in use.
             raw_options.pop(RoleOptions.prepare.key, None)
         return role._replace(raw_options=raw_options)
 

@@ -223,8 +223,9 @@ class World:
             order = self._dispatcher.next_order(self._id)
             if isinstance(order, NoTest):
                 return order
-            if order.assignment.execution_count > 1:
-                await asyncio.sleep(order.assignment.case.rerun_delay)
+            case, reruns = order.assignment.case, order.assignment.execution_count - 1
+            if reruns:
+                await asyncio.sleep(case.rerun_delay * case.rerun_backoff ** (reruns - 1))
             order.message.probe = self._may_probe(order)
             self._last_assignment = order.assignment
             self.lockstep.begin_try(order)

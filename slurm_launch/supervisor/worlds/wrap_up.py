@@ -26,7 +26,6 @@ from slurm_launch.supervisor.steps.step import Purpose, StepRequest
 from slurm_launch.supervisor.tasks import in_thread
 
 _MIN_TIMEOUT = 600.0
-_RAN_TO_ITS_END = Concluded(Outcome.PASSED, "it ran to its end")
 
 
 class TaskResult(NamedTuple):
@@ -42,9 +41,9 @@ async def wrap_up(
     watcher: ClusterWatcher,
     sessions: Sequence[Settings],
     node: str,
-    conclusion: Concluded = _RAN_TO_ITS_END,
+    conclusion: Concluded,
 ) -> None:
-    """Call this once all worlds are gone. `conclusion` is for an attempt that ends early, and still has its nodes."""
+    """Call this once all worlds are gone. `conclusion` is how the attempt is about to end."""
     if not sessions:
         return
     tasks = _Tasks(attempt, steps, watcher, sessions, node, conclusion)

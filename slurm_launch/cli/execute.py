@@ -32,7 +32,7 @@ def execute(words: Sequence[str]) -> Outcome:
     # A rank that is alone needs no shared directory, so it touches none.
     log = os.path.join(barrier if identity.size > 1 else node_dir.path, f"install-{identity.node}.log")
     image = next(filter(None, map(env.get, _IMAGE_VARIABLES)), "")
-    site = InstallSite(identity.node, node_dir, job, f"{job}-{step}", log, image, key_may_repeat=True)
+    site = InstallSite(identity.node, node_dir, job, f"{job}-{step}", log, image, per_step=True)
     try:
         exec_command(command, Entrypoint(RankSetup(options, identity, site, barrier, command)).prepare_and_wait())
     except Aborted as error:

@@ -20,7 +20,7 @@ class InstallSite(NamedTuple):
     step_key: str  # A failure binds only the ranks of this step.
     log: str
     image: str  # Empty outside a container.
-    key_may_repeat: bool = False  # Under `exec`: later steps have this `job_key`, and may have newer code to install.
+    per_step: bool = False  # Under `exec`: later steps have this `job_key`, and may have newer code to install.
 
 
 def _recipe_key(options: EntryOptions, python: str, image: str) -> str:
@@ -52,7 +52,7 @@ def _inputs_key(options: EntryOptions, site: InstallSite, env: Mapping[str, str]
     """Read once for each node of a run, so that what its tests write in the tree makes no restart install again."""
     from slurm_launch.node.install.inputs import digest_of_inputs
 
-    if site.key_may_repeat:
+    if site.per_step:
         return digest_of_inputs(options, env)
     site.node_dir.hold(entry := site.node_dir.job_entry(site.job_key))
     with open(os.path.join(entry, f"inputs-{recipe_key}"), "a+") as file:
@@ -66,7 +66,7 @@ def _inputs_key(options: EntryOptions, site: InstallSite, env: Mapping[str, str]
 def _entry(options: EntryOptions, site: InstallSite, env: Mapping[str, str], recipe_key: str) -> str:
     if options.install_key and (inputs_key := _inputs_key(options, site, env, recipe_key)):
         return site.node_dir.cached_entry(f"{recipe_key}-{inputs_key}")
-    if not site.key_may_repeat:
+    if not site.per_step:
         return site.node_dir.job_entry(site.job_key)
     # Nothing will use those of the job's earlier steps again, and an edit-and-test loop would fill the disk.
     site.node_dir.remove_idle_entries(f"{site.job_key}-")

@@ -115,9 +115,8 @@ class Dispatcher:
             return False
         if self._any_finished_cleanly or self.suite.maxfail_reached:
             return True
-        return self.is_red and (
-            not self.plan.runs_a_script or max(self._failed_starts.values(), default=0) >= MAX_FAILED_STARTS
-        )
+        has_given_up = max(self._failed_starts.values(), default=0) >= MAX_FAILED_STARTS
+        return self.is_red and (has_given_up or not self.plan.runs_a_script)
 
     @property
     def has_work(self) -> bool:

@@ -133,13 +133,9 @@ class Catalogue:
         for position, (item, key) in enumerate(zip(listing.items, keys, strict=True)):
             if key not in self._seen:
                 self._seen.add(key)
-                place = {
-                    "session": self._session,
-                    "position": position,
-                    "needs": tuple(keys[need] for need in item.needs),
-                }
+                needs = tuple(keys[need] for need in item.needs)
                 chosen, others = (
-                    [case._replace(**place) for case in cases]  # type: ignore[arg-type]
+                    [case._replace(session=self._session, position=position, needs=needs) for case in cases]
                     for cases in self._selector.select(item, key, self._shaper)
                 )
                 self._sizes_named.update(case.ranks for case in chosen + others if not case.skip)

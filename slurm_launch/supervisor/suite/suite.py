@@ -55,6 +55,10 @@ class _Entry:
         self.dependents: list[_Entry] = []
         self.unrepeatable: dict[str, Judged] = {}  # By key, the repeats for its sake that have failed.
 
+    @property
+    def is_idle(self) -> bool:
+        return self.state in (State.WAITING, State.BLOCKED)
+
 
 class _Agenda:
     """One world's tests in one session."""
@@ -156,12 +160,7 @@ class Suite:
     def withdraw(self, case: Case) -> bool:
         """Take a test out of the run, or skip it if it has `skip`. Returns False if it is too late for that."""
         entry = self._entries.get(case.id)
-        if (
-            not entry
-            or entry.state not in (State.WAITING, State.BLOCKED)
-            or entry.tries.own_failures
-            or entry.tries.experiment
-        ):
+        if not (entry and entry.is_idle) or entry.tries.own_failures or entry.tries.experiment:
             return False
         if case.skip:
             entry.tries.conclude(Judged(case.id, Status.SKIPPED, summary=case.skip))
@@ -170,7 +169,7 @@ class Suite:
         return True
 
     def waiting(self, kind: WorldKind | None = None, from_session: int = 0) -> list[Case]:
-        idle = (entry.case for entry in self._entries.values() if entry.state in (State.WAITING, State.BLOCKED))
+        idle = (entry.case for entry in self._entries.values() if entry.is_idle)
         return [case for case in idle if kind in (None, case.kind) and case.session >= from_session]
 
     def drop(self, cases: Iterable[Case]) -> None:
@@ -197,9 +196,8 @@ class Suite:
                 return NoTest.FINISH
             if not has_slots:
                 return NoTest.WAIT
-            case = queue.take(
-                agenda.module if agenda else None, not agenda, locks, queue.known_seconds / (2 * max(1, takers))
-            )
+            long_test = queue.known_seconds / (2 * max(1, takers))  # Half a world's share.
+            case = queue.take(agenda.module if agenda else None, not agenda, locks, long_test)
             if not case:  # All that is left waits for a lock. Other worlds of this kind may be enough for that.
                 return NoTest.FINISH if takers > queue.parallelism and not queue.fresh else NoTest.WAIT
             if self._is_blocked(case):
@@ -335,11 +333,7 @@ class Suite:
     def _finish(self, entry: _Entry, world: WorldId | None = None) -> None:
         """The tests that have waited for this one follow it in its world, where their kind allows."""
         entry.state = State.DONE
-        ready = [
-            each
-            for each in entry.dependents
-            if each.state in (State.WAITING, State.BLOCKED) and not self._is_blocked(each.case)
-        ]
+        ready = [each for each in entry.dependents if each.is_idle and not self._is_blocked(each.case)]
         for dependent in ready:
             if world and not self._in_order and dependent.case.kind == world.kind and not world.kind.isolated:
                 self._take_out(dependent)
@@ -367,9 +361,9 @@ class Suite:
     def _put_on(self, agenda: _Agenda, entry: _Entry) -> None:
         """The test, and before it the repeats that it needs in this world."""
         case, entry.state = entry.case, State.RUNNING
-        present = (
-            agenda.ran.union(each.case.key for each in agenda.coming) if case.needs and agenda.coming else agenda.ran
-        )
+        present = agenda.ran
+        if case.needs and agenda.coming:
+            present = present.union(each.case.key for each in agenda.coming)
         repeats = self._steps_before(case, present)
         repeats |= {suspect.case.key: suspect.case for suspect in entry.tries.suspects_to_replay}
         for step in sorted(repeats.values(), key=lambda step: step.position):

@@ -56,9 +56,8 @@ class Inquiry:
         if unjoined_collective:
             end = end._replace(aftermath=Aftermath.SPOILT)
         if unjoined_collective and not test.raised:
-            end = end._replace(
-                judged=test.located(end.judged._replace(status=Status.FAILED, summary=unjoined_collective))
-            )
+            failed = end.judged._replace(status=Status.FAILED, summary=unjoined_collective)
+            end = end._replace(judged=test.located(failed))
         cluster = None
         if end.judged.status.red:
             cluster = await self._watcher.inspect(bool(self._step.signalled), end.began)
@@ -139,12 +138,10 @@ class Inquiry:
     def _on_incident_outside_tests(self, diagnosis: Diagnosis) -> None:
         incident, session = diagnosis.incident, self._lockstep.current
         failure = Concluded(diagnosis.outcome, diagnosis.summary(), diagnosis.findings())
-        if incident.stage in (Stage.STARTING, Stage.COLLECTING) or (
-            incident.stage is Stage.BETWEEN_TESTS and not self.last_test
-        ):
-            self._dispatcher.on_collection_errors(
-                self._lockstep.session(session).collection.error_verdicts(self._step.name)
-            )
+        before_any_test = incident.stage is Stage.BETWEEN_TESTS and not self.last_test
+        if incident.stage in (Stage.STARTING, Stage.COLLECTING) or before_any_test:
+            errors = self._lockstep.session(session).collection.error_verdicts(self._step.name)
+            self._dispatcher.on_collection_errors(errors)
             self._dispatcher.on_failed_start(self._world, session, failure)
         elif incident.cause is Cause.INTERRUPTED:  # As pytest.exit() ends a session, so it ends the run.
             raise EndAttempt(failure, explained=True)

@@ -143,9 +143,8 @@ class Lockstep:
             expected = rank in self._session_of and rank in self._session_of[rank].torn_down
         else:
             # A leader dismisses its workers in its last test's teardown, or later.
-            expected = (not code and self.last_test in self.tests) or self.session(
-                self.current
-            ).stage is Stage.FINISHING
+            is_finishing = self.session(self.current).stage is Stage.FINISHING
+            expected = is_finishing or (not code and self.last_test in self.tests)
         if expected:
             self.exits[rank] = code
         else:

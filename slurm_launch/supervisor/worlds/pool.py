@@ -189,10 +189,9 @@ class Pool:
         worlds = [world for world in self._worlds.values() if world.lockstep.tests] or list(self._worlds.values())[:1]
         if explained or conclusion.outcome is Outcome.INFRASTRUCTURE:
             if explained or conclusion.dead_nodes:
+                cluster = ClusterState(len(self._attempt.allocation.nodes), dead=conclusion.dead_nodes)
                 for world in worlds:
-                    world.inquiry.keep_failures(
-                        ClusterState(len(self._attempt.allocation.nodes), dead=conclusion.dead_nodes)
-                    )
+                    world.inquiry.keep_failures(cluster)
             return conclusion
         if not worlds:
             return conclusion

@@ -194,9 +194,8 @@ class TryReports:
     def verdict(self, step: str) -> Judged:
         """The verdict on a try that is complete, or that has failed whatever else happens."""
         duration = round(max((done.duration for done in self.done.values()), default=0.0), 6)
-        properties = tuple(dict.fromkeys(pair for _, done in sorted(self.done.items()) for pair in done.properties))[
-            :_MAX_PROPERTIES
-        ]
+        pairs = dict.fromkeys(pair for _, done in sorted(self.done.items()) for pair in done.properties)
+        properties = tuple(pairs)[:_MAX_PROPERTIES]
         if self.plainly_passed:
             ranks = {"passed": to_spans(self.done)}
             return Judged(self.case.id, Status.PASSED, duration, step, ranks=ranks, properties=properties)

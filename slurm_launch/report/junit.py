@@ -40,8 +40,6 @@ def _add_test(suite: ET.Element, result: Result) -> None:
     seconds = phase_times(result)["call"] if asked.junit_duration_report == "call" else judged.duration
     case = _add(suite, "testcase", classname=classname, name=name, time=f"{seconds:.3f}")
     properties = list(judged.properties)
-    for detailed in result.ledger.details_of(judged):
-        properties += [pair for pair in detailed.properties if pair not in properties]
     message = judged.summary
     if judged.waive:
         properties.append(("waive", judged.waive))

@@ -206,7 +206,6 @@ class Detailed(NamedTuple):
     stdout: str = ""
     stderr: str = ""
     log: str = ""
-    properties: tuple[tuple[str, ...], ...] = ()
     setup: float = 0.0  # Seconds. Only the first rank sends these two.
     teardown: float = 0.0
 

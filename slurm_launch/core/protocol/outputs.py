@@ -70,7 +70,6 @@ class TryDetails(Message):
     stdout: str = ""
     stderr: str = ""
     log: str = ""
-    properties: tuple[tuple[str, ...], ...] = ()
     setup: float = 0.0
     teardown: float = 0.0
 

@@ -76,7 +76,7 @@ class Takeover:
         self._coverage.save()
         self._snapshots.after_test()
         self._reporters.after_test(item)
-        self._captured.after_test(item)
+        self._captured.after_test()
 
     def after_last_test(self, session: pytest.Session) -> None:
         """All fixtures are torn down. The world may be killed as soon as this returns."""

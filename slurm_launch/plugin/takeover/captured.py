@@ -44,12 +44,10 @@ class Captured:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports[report.when] = report
 
-    def after_test(self, item: pytest.Item) -> None:
+    def after_test(self) -> None:
         reports, self._reports = self._reports, {}
         self.send_suite_properties()
         found: dict[str, Any] = {}
-        if self._rank and item.user_properties:  # Those of the first rank are in the verdict.
-            found["properties"] = _pairs(item.user_properties)
         if self._wants_output and (last := reports.get("teardown")):
             streams = {"stdout": last.capstdout, "stderr": last.capstderr, "log": last.caplog}
             found.update({name: clip(text, _MAX_OUTPUT) for name, text in streams.items() if text})

@@ -78,7 +78,11 @@ def test_which_commands_may_build(tree, script, may_build):
             ["ci/nested/more.txt", "ci/nested/pins.txt", "wheels/new.whl"],
             ["setup.py"],
         ),
-        ({"requirements": "ci/all.txt"}, ["src/solver.c", "new.py"], ["build/lib.o", "slurm-7.out", "a.egg-info/x"]),
+        (
+            {"requirements": "ci/all.txt"},
+            ["src/solver.c", "src/build/x.py"],
+            ["build/lib.py", "slurm-7.out", "a.egg-info/x"],
+        ),
         ({"install": ["pip install './my lib[test]'"]}, ["my lib/lib.py"], ["src/solver.c"]),
         ({"install": ["pip install wheels/*.whl"]}, ["wheels/a-1.whl", "wheels/a-2.whl"], ["wheels/notes"]),
         ({"install": ["cd ci && ./deps.sh >> ../installs"]}, ["ci/common.sh"], ["installs", "setup.py"]),

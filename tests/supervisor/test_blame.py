@@ -7,7 +7,14 @@ from slurm_launch.core.names import from_spans
 from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.protocol import NodeCheckFailed, Snapshot
 from slurm_launch.rundir.events import Blame
-from slurm_launch.supervisor.diagnosis.blame import MAX_CLUSTER_RETRIES, ClusterState, FailedTry, blame, shortage_in
+from slurm_launch.supervisor.diagnosis.blame import (
+    MAX_CLUSTER_RETRIES,
+    ClusterState,
+    FailedTry,
+    blame,
+    errors_in,
+    shortage_in,
+)
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis, Evidence
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 
@@ -54,6 +61,8 @@ def test_the_fault_of_another_node_excuses_nothing(fault):
 def test_a_neighbour_is_blamed_only_for_a_port_or_memory():
     errors = ("[Errno 98] Address already in use", "torch.OutOfMemoryError: CUDA", "assert port == 80")
     assert list(map(shortage_in, errors)) == ["a port", "memory", ""] and blame(WELL, CLASH).blame is Blame.NEIGHBOUR
+    assert not shortage_in(errors_in("cache is out of memory, evicting\nValueError: 3"))
+    assert shortage_in(errors_in("serving\nOSError: [Errno 98] Address already in use")) == "a port"
 
 
 def test_a_kill_that_comes_in_every_try_is_the_tests_own():

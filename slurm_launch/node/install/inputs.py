@@ -16,7 +16,7 @@ _BUILD_VARIABLES = re.compile(r"(PIP|UV|CMAKE)_.*|CC|CXX|FC|MPICC|.*FLAGS|LOADED
 # These differ from job to job or from rank to rank, and say nothing of what is installed.
 _INCIDENTAL_VARIABLES = re.compile(r"SLURM.*|TMPDIR|PWD|PATH|HOSTNAME|.*(TOKEN|PASSWORD|SECRET|CACHE_DIR).*")
 _PIP_CONFIGS = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
-_OUTPUTS = re.compile(r"\..*|build|dist|__pycache__|.*\.(egg-info|o|pyc|out|err|log)")
+_OUTPUTS = re.compile(r"\..*|__pycache__|.*\.(egg-info|o|pyc|out|err|log)")
 
 
 def digest_of_inputs(options: EntryOptions, env: Mapping[str, str]) -> str:
@@ -51,7 +51,7 @@ def _facts(options: EntryOptions, env: Mapping[str, str]) -> Iterator[object]:
     trees = {path for path in install.directories if (path + os.sep).startswith(here + os.sep)}
     files = install.files | source.files
     for tree in trees | install.projects | install.wheelhouses:
-        files.update(entry.path for entry in walk(tree, _OUTPUTS) if entry.is_file())
+        files.update(entry.path for entry in walk(tree, _OUTPUTS, ("build", "dist")) if entry.is_file())
     yield sorted((path.removeprefix(here + os.sep), _fingerprint(path)) for path in files)
 
 

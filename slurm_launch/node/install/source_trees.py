@@ -6,7 +6,7 @@ A node whose turn has left the tree as it was lets all go at once who wait with 
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,19 +17,25 @@ TICKET_STALE = 30.0
 MOST_FILES = 20_000
 _RELEASED = "released-"  # Before a ticket's name: its owner need not wait.
 _NOT_BUILT = re.compile(r"\.slurm-launch|\.git|slurm-.*\.out")
+_BUILD_FILES = {"pyproject.toml", "setup.py", "Makefile", "CMakeLists.txt", "meson.build"}
 
 
 class TreeTooLarge(Exception):
     """A tree has more than MOST_FILES entries."""
 
 
-def walk(tree: str, left_out: re.Pattern[str]) -> list[os.DirEntry[str]]:
-    """Run directories and virtual environments are no part of a tree."""
+def walk(tree: str, left_out: re.Pattern[str], built: Container[str] = ()) -> list[os.DirEntry[str]]:
+    """Run directories and virtual environments are no part of a tree.
+
+    The names in `built` are left out only where a build would make them, since a package may have such a name too.
+    """
     found: list[os.DirEntry[str]] = []
     directories = [tree]
     for directory in directories:
         with suppress(OSError):
             entries = {entry.name: entry for entry in os.scandir(directory) if not left_out.fullmatch(entry.name)}
+            if directory == tree or not _BUILD_FILES.isdisjoint(entries):
+                entries = {name: entry for name, entry in entries.items() if name not in built}
             if directory == tree or not ("pyvenv.cfg" in entries or {"run.json", "attempts"} <= entries.keys()):
                 found += entries.values()
                 directories += [entry.path for entry in entries.values() if entry.is_dir(follow_symlinks=False)]

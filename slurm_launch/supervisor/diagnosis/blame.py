@@ -18,6 +18,7 @@ _SHORTAGES = {
     "a port": re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE),
     "memory": re.compile(r"out[ _]?of[ _]?memory|MemoryError|Cannot allocate memory", re.IGNORECASE),
 }
+_ERROR_LINE = re.compile(r"(Error|Exception)\b|\b(ERROR|error:|Errno|EADDRINUSE|bind)")
 _NO_SUCH_GPU = re.compile(r"invalid device (ordinal|id|index)|hipErrorInvalidDevice\b", re.IGNORECASE)
 
 
@@ -81,6 +82,11 @@ def external_kill(end: StepEnd) -> str:
 def shortage_in(errors: str) -> str:
     """What a failed try could not get that a neighbour might have had. `errors` must hold none of the test's source."""
     return next((what for what, pattern in _SHORTAGES.items() if pattern.search(errors)), "")
+
+
+def errors_in(output: str) -> str:
+    """The lines in which a test's own child has reported a failure. A mere mention of memory is no evidence."""
+    return "\n".join(filter(_ERROR_LINE.search, output.splitlines()))
 
 
 def lacks_a_gpu(errors: str) -> bool:

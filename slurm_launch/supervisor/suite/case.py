@@ -78,7 +78,7 @@ class Shaper:
 
     def __init__(self, layout: Layout, conventions: Conventions, test_ranks: int | None) -> None:
         self._layout = layout
-        self._own_ranks = conventions.own_ranks
+        self._own_ranks = conventions.own_ranks and test_ranks in (None, 1)
         self._default_ranks = test_ranks or (1 if conventions.unmarked_serial else len(layout))
         self._fits: dict[Shape, bool] = {}
 

@@ -8,7 +8,7 @@ from slurm_launch.rundir.events import Blame, Concluded, Finding, Judged, Proble
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.evidence import evidence_of, examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
-from slurm_launch.supervisor.diagnosis.blame import BlameDecision, ClusterState, cluster_fault
+from slurm_launch.supervisor.diagnosis.blame import BlameDecision, ClusterState, cluster_fault, errors_in
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.scheduling.dispatcher import Aftermath, Dispatcher, TryEnd
@@ -128,7 +128,7 @@ class Inquiry:
         for each, end in ends.items():
             end = end._replace(
                 aftermath=Aftermath.SPOILT,
-                errors=f"{end.errors}\n{output}",
+                errors=f"{end.errors}\n{errors_in(output)}",
                 external_kill=evidence.external_kill,
                 killed_for_memory=evidence.out_of_memory,
                 timed_out=diagnosis.incident.cause is Cause.TIMEOUT,

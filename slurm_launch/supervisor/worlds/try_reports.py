@@ -6,6 +6,7 @@ from slurm_launch.core.names import name_ranks, to_spans
 from slurm_launch.core.outcome import Status
 from slurm_launch.core.protocol import PhaseReport, TryFinished
 from slurm_launch.rundir.events import Finding, Judged
+from slurm_launch.supervisor.diagnosis.blame import errors_in
 from slurm_launch.supervisor.suite.grouping import group, grouped_findings, spans_by_state, without_addresses
 from slurm_launch.supervisor.suite.suite import Assignment
 from slurm_launch.supervisor.suite.tries import Suspect
@@ -147,10 +148,11 @@ class TryReports:
 
     @property
     def errors(self) -> str:
-        """Its exceptions and its output, without the source lines that pytest shows."""
+        """Its exceptions and the errors in its output, without the source lines that pytest shows."""
         lines = []
         for _, report in self.phase_reports:
-            lines += [report.message, report.output, *(line for line in report.text.splitlines() if line[:2] == "E ")]
+            lines += [report.message, errors_in(report.output)]
+            lines += [line for line in report.text.splitlines() if line[:2] == "E "]
         return "\n".join(lines)
 
     @property

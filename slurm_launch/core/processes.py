@@ -20,6 +20,8 @@ _STAT_STATE, _STAT_PARENT, _STAT_GROUP, _STAT_THREADS, _STAT_START_TIME = (
 )  # Among the fields that `_stat` returns.
 # Makes a rank dump its stack. Libraries such as PETSc claim the classic signals, but not the real-time ones.
 STACK_SIGNAL = signal.SIGRTMAX - 7
+# The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
+KILLED_CODES = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -43,6 +43,7 @@ def suites(draw, ends=True):
         for one, kind in draw(st.dictionaries(test, st.sampled_from(IDS))).items()
         if kind != "drawn" or not any(one == other for _, other in deeds)
     }
+    suite.seconds = draw(st.dictionaries(test, st.sampled_from([1, 2.5])))
     suite.locked, suite.death = draw(st.frozensets(test)), draw(st.sampled_from([0, 0, 5]))
     suite.gpus, suite.import_seconds = draw(st.sampled_from([0, 0, ranks])), draw(st.sampled_from([0, 0, 2]))
     plain = [one for one in range(tests) if one not in suite.ids and sizes.get(one, default) == default]
@@ -91,7 +92,7 @@ def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(suite):
         assert result.judged.status.red == (number_of(result) in faulty_tests(suite)), result.judged
         assert result.judged.status is not Status.SKIPPED or "skip" in suite.deeds.values()
         excuses = {retried.blame for _, retried in result.other_tries} - {Blame.UNDECIDED, Blame.NARROW_WORLD}
-        assert not excuses or "lost" in suite.deeds.values()
+        assert not excuses or {"lost", "race-in-a-stall"} & set(suite.deeds.values())
     for one, other in combinations(ranks.tries, 2):
         if one.step != other.step and max(one.start, other.start) + 1e-6 < min(one.end, other.end):
             assert set(one.slots).isdisjoint(other.slots) and not {one.test, other.test} <= suite.locked
@@ -117,6 +118,13 @@ def test_no_test_waits_behind_a_long_one_while_slots_are_free():
     options = {"worlds": "auto", "test-ranks": "1", "test-timeout": "100"}
     _, ranks = simulate(Suite(2, 3, {(0, 1): "crash"}, seconds={0: 50, 2: 50}, options=options))
     assert max(each.start for each in ranks.tries) < 5 * START
+
+
+def test_a_spare_that_was_dismissed_is_not_counted_on():
+    options = {"worlds": "2", "test-ranks": "1", "test-timeout": "30", "reruns": "1"}
+    deeds, seconds = {(0, 0): "crash", (0, 2): "flaky", (0, 3): "crash"}, {0: 2.5, 1: 1, 2: 2.5, 3: 5}
+    verdict, _ = simulate(Suite(2, 4, deeds, seconds=seconds, needs={1: 0}, import_seconds=2, options=options))
+    assert (verdict.counts["passed"], verdict.counts["failed"]) == (2, 2)
 
 
 def test_there_is_no_storm_of_steps():

@@ -4,11 +4,12 @@ import re
 from functools import partial
 
 from slurm_launch.core.files import tail
+from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import ClusterState, StepEnd, external_kill
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis, Evidence, ranks_that_aborted
-from slurm_launch.supervisor.diagnosis.incident import KILLED_CODES, Cause, Incident
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident
 from slurm_launch.supervisor.steps.step import Step
 from slurm_launch.supervisor.tasks import in_thread
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from slurm_launch.backends.base import JobPhase, JobStatus
 from slurm_launch.core.names import name_some
 from slurm_launch.core.outcome import Outcome
-from slurm_launch.core.processes import describe_exit
+from slurm_launch.core.processes import KILLED_CODES, describe_exit
 from slurm_launch.core.protocol import NodeCheckFailed
 from slurm_launch.rundir.events import CANCELLED, Blame, Concluded, Finding
-from slurm_launch.supervisor.diagnosis.incident import KILLED_CODES
 
 # A test that is killed, or is disturbed, gets this many more tries before that is taken as the rule.
 MAX_CLUSTER_RETRIES = 2

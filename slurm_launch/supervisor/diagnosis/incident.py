@@ -1,13 +1,9 @@
 """Why a step cannot go on."""
 
-import signal
 from enum import Enum, auto
 from typing import NamedTuple
 
 from slurm_launch.supervisor.worlds.try_reports import TryReports
-
-# The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
-KILLED_CODES = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
 
 class Stage(Enum):

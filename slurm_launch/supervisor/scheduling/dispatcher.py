@@ -97,7 +97,9 @@ class Dispatcher:
         self._service_nodes = service_nodes
         self._changed = changed
         self._progress: dict[WorldId, _Progress] = {}
-        self._failed_starts: Counter[WorldKind] = Counter()
+        self._failed_starts: Counter[tuple[WorldKind, int]] = Counter()  # In a row, by session too.
+        self._has_collected: set[tuple[WorldKind, int]] = set()
+        self._held_failures: dict[tuple[WorldKind, int], Concluded] = {}  # Of narrow worlds, perhaps for want of GPUs.
         self._unplanned_failure: Concluded | None = None  # A failed start, while no world has collected.
         self._excused_at: list[float] = []  # When the cluster was blamed for a failure outside any test.
         self._lacked: Counter[str] = Counter()
@@ -156,7 +158,7 @@ class Dispatcher:
         """Whether the user's code may run there. With one world at a time, not beside another's tests."""
         if self.scheduler.one_at_a_time:
             return self.scheduler.slots.holds(world)
-        return self.scheduler.state_of(world) is not WorldState.SPARE
+        return self.scheduler.state_of(world) not in (WorldState.SPARE, WorldState.DRAINING)
 
     def is_dismissed(self, world: WorldId) -> bool:
         return self.scheduler.state_of(world) is WorldState.DRAINING
@@ -217,8 +219,16 @@ class Dispatcher:
             self._on_first_plan(listing)
         positions = self.plan.add(session, listing)
         self._progress[world] = _Progress(session, positions, self.plan.sessions[session].is_incomplete(listing))
+        start = (world.kind, session)
+        self._has_collected.add(start)
+        if failure := self._held_failures.pop(start, None):
+            self._record_problem(failure)
         if not self._progress[world].incomplete:
-            del self._failed_starts[world.kind]
+            del self._failed_starts[start]
+        else:
+            self._failed_starts[start] += 1
+            if self._failed_starts[start] >= MAX_FAILED_STARTS:
+                self.plan.stop_collecting(world.kind, session)
         self.scheduler.move(world, WorldState.WAITING, self._now())
         self._changed()
 
@@ -226,23 +236,42 @@ class Dispatcher:
         report = listing.report
         if report.preload_seconds >= _WORTH_A_SPARE and not self.plan.runs_a_script:
             self.preload = () if self._attempt.spec.judged.options.prepare else report.preload
-        if failure := self._unplanned_failure:
-            self._attempt.record(Problem(failure.outcome, failure.reason, failure.findings))
+        if self._unplanned_failure:
+            self._record_problem(self._unplanned_failure)
+
+    def _record_problem(self, failure: Concluded) -> None:
+        self._attempt.record(Problem(failure.outcome, failure.reason, failure.findings))
 
     def on_failed_start(self, world: WorldId, session: int, failure: Concluded) -> None:
         """The world could not collect, through no fault of the cluster's. The run is red, but others may do better."""
         self.on_draining(world)
-        if session == len(self.plan.sessions):
+        start = (world.kind, session)
+        may_lack_gpus = world.narrow and start not in self._has_collected
+        if session == len(self.plan.sessions) and (session or not may_lack_gpus):
             self._unplanned_failure = self._unplanned_failure or failure
             others = self.scheduler.in_state(WorldState.STARTING, WorldState.COLLECTING)
             if session or all(other.narrow for other in others):
                 raise EndAttempt(self._unplanned_failure, explained=True)
             return
-        self._failed_starts[world.kind] += 1
-        if self._failed_starts[world.kind] == 1:
-            self._attempt.record(Problem(failure.outcome, failure.reason, failure.findings))
-        if self._failed_starts[world.kind] >= MAX_FAILED_STARTS and not self.scheduler.takers(world.kind):
-            self.plan.give_up_on(world.kind, from_session=0)
+        self._failed_starts[start] += 1
+        if may_lack_gpus:
+            self._held_failures.setdefault(start, failure)
+        elif self._failed_starts[start] == 1:
+            self._record_problem(failure)
+        is_hopeless = self._failed_starts[start] >= MAX_FAILED_STARTS and not self.scheduler.takers(world.kind)
+        if is_hopeless and self.plan.sessions:
+            self._give_up_on(world.kind, session)
+
+    def _give_up_on(self, kind: WorldKind, session: int) -> None:
+        """If no narrow world of this kind has ever started, its tests may yet run in a wide one."""
+        if failure := self._held_failures.pop((kind, session), None):
+            self._attempt.warn(f"worlds that see only some GPUs cannot start, so tests get all: {failure.reason}")
+            for case in self.suite.waiting(kind, session):
+                if not case.sized_by_user:
+                    self.suite.widen(case)
+            if self.suite.waiting(kind, session):
+                self._record_problem(failure)
+        self.plan.give_up_on(kind, session)
 
     def on_warm_start_failed(self, world: WorldId) -> None:
         """It failed before any of the user's code ran there. A cold world may do better, and must decide."""
@@ -270,6 +299,8 @@ class Dispatcher:
         """Returns whether the world may go on. If not, it is to drain at once."""
         case, progress = end.assignment.case, self._progress[world]
         goes_on = self._settle(world, end, decision) and end.aftermath is not Aftermath.SPOILT
+        if self.plan.runs_a_script and end.judged.status.red and not self._is_verdict(end):
+            goes_on = False  # Its pytest would exit 1 for a failure that does not count, and a script obeys that.
         if end.suspect:
             progress.suspects.append(end.suspect)
         progress.uneven |= end.aftermath is Aftermath.UNEVEN
@@ -282,6 +313,13 @@ class Dispatcher:
         if case.lock or case.needs or end.judged.status is not Status.PASSED or self.suite.is_needed(case):
             self._changed()
         return goes_on
+
+    def _is_verdict(self, end: TryEnd) -> bool:
+        case = end.assignment.case
+        if end.assignment.repeat_for or case.waive:  # The plugin hides these from the exit status.
+            return True
+        verdict = self.suite.tries_of(case.id).verdict
+        return bool(verdict and verdict.status.red)
 
     def blame_for(self, world: WorldId, end: TryEnd, cluster: ClusterState) -> BlameDecision:
         """For a try that has failed."""
@@ -305,9 +343,9 @@ class Dispatcher:
         if assignment.repeat_for:
             if decision.blame is Blame.CLUSTER:
                 self.suite.tries_of(assignment.repeat_for).excuses[Blame.CLUSTER] += 1
-            went_wrong = judged.status.red and decision.blame is not Blame.CLUSTER
+            went_wrong = judged.status.red and decision.blame is Blame.TEST
             self.suite.on_repeat_ended(world, assignment, judged if went_wrong else None)
-            return decision.blame is not Blame.CLUSTER
+            return decision.blame is Blame.TEST
         narrow = world.narrow and not case.sized_by_user
         if narrow and (judged.status is Status.SKIPPED or (judged.status.red and lacks_a_gpu(end.errors))):
             self.suite.widen(case, world)

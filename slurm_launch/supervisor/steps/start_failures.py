@@ -7,8 +7,8 @@ from collections.abc import Callable
 from slurm_launch.backends.slurm_commands import UNREACHABLE
 from slurm_launch.core.logged_error import last_logged_error
 from slurm_launch.core.outcome import Fault, LaunchError, Outcome
+from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.rundir.paths import RunDir
-from slurm_launch.supervisor.diagnosis.incident import KILLED_CODES
 from slurm_launch.supervisor.steps.step import Purpose, Step
 
 CONTROLLER_TIMEOUT = 900.0

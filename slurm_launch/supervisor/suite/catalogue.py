@@ -30,6 +30,7 @@ class Change(NamedTuple):
 
     added: Sequence[Case] = ()
     withdrawn: Sequence[Case] = ()  # One with `skip` stays in the plan, and is skipped for that reason.
+    relinked: Sequence[Case] = ()  # At their own size, these build on other tests.
 
 
 def function_of(key: str) -> str:
@@ -75,7 +76,9 @@ class Catalogue:
         cases = self.shard.cut(self._select(first, keys_of(first.items)))
         self._keep(cases)
         self._unsettled.update(first.report.conventions.hidden_sizes)
-        if not first.narrow:
+        if first.narrow:
+            self._unsettled.add(first.ranks)
+        else:
             self._keys[first.ranks] = keys_of(first.items)
         return cases
 
@@ -104,13 +107,12 @@ class Catalogue:
                 self._unsettled.add(size)
         if listing.narrow:
             return Change()
-        withdrawn = []
         if size in self._keys:
             self._seen.update(pair_by_place(self._keys[size], keys).values())
-        else:
-            self._keys[size] = keys
-            withdrawn = self._withdraw_all_but(keys, size, listing)
-        return Change(self._late_cases(listing, keys), withdrawn)
+            return Change(self._late_cases(listing, keys))
+        self._keys[size] = keys
+        withdrawn = self._withdraw_all_but(keys, size, listing)
+        return Change(self._late_cases(listing, keys), withdrawn, self._relink(listing, keys))
 
     def positions(self, listing: Listing) -> dict[str, int]:
         """Each test's place in that listing, by its key. Call this after `add`."""
@@ -158,6 +160,16 @@ class Catalogue:
                     case = case._replace(skip=modules.get(case.key.partition("::")[0]) or _not_at(size))
                 withdrawn.append(case)
         return withdrawn
+
+    def _relink(self, listing: Listing, keys: Sequence[str]) -> list[Case]:
+        relinked = []
+        for item, key in zip(listing.items, keys, strict=True):
+            needs, cases = tuple(keys[need] for need in item.needs), self.cases_of.get(key, [])
+            for number, case in enumerate(cases):
+                if case.ranks == listing.ranks and case.needs != needs:
+                    cases[number] = case._replace(needs=needs)
+                    relinked.append(cases[number])
+        return relinked
 
     def _late_cases(self, listing: Listing, keys: Sequence[str]) -> list[Case]:
         functions = {size: set(map(function_of, known)) for size, known in self._keys.items() if size != listing.ranks}

@@ -45,7 +45,7 @@ class Plan:
         if session == len(self.sessions):
             self._begin_session(session, listing)
         elif not listing.report.settings.collect_only:
-            added, withdrawn = self.sessions[session].add(listing)
+            added, withdrawn, relinked = self.sessions[session].add(listing)
             gone = tuple(
                 case.id for case in map(self._as_planned, withdrawn) if self._suite.withdraw(case) and not case.skip
             )
@@ -53,6 +53,8 @@ class Plan:
             if added or gone:
                 self._attempt.record(Replanned(session, tuple(case.id for case in added), gone))
                 self._add_to_suite(added)
+            for case in relinked:
+                self._suite.relink(self._as_planned(case))
         self._look_for_more()
         return self.sessions[session].positions(listing)
 
@@ -119,9 +121,13 @@ class Plan:
         """No world of this kind gets to these sessions, so their tests do not run."""
         if from_session < len(self.sessions):
             self._suite.drop(self._suite.waiting(kind, from_session))
-            for catalogue in self.sessions[from_session:]:
-                catalogue.give_up_on(kind.shape.ranks)
-            self._look_for_more()
+            self.stop_collecting(kind, from_session)
+
+    def stop_collecting(self, kind: WorldKind, from_session: int) -> None:
+        """No world of this kind will give a whole collection, so the first one must do for its size."""
+        for catalogue in self.sessions[from_session:]:
+            catalogue.give_up_on(kind.shape.ranks)
+        self._look_for_more()
 
     def record_no_tests(self, settings: Settings) -> None:
         """After errors in collection, which pytest's cache must still learn of."""

@@ -168,6 +168,16 @@ class Suite:
         self._finish(entry)
         return True
 
+    def relink(self, case: Case) -> None:
+        """A planned test builds on other tests than was thought."""
+        if (entry := self._entries.get(case.id)) and entry.is_idle:
+            self._take_out(entry)
+            entry.case = entry.case._replace(needs=case.needs)
+            self._enqueue(entry, entry.case.kind, fresh=False)
+            for need in self._needs_of(case):
+                if entry not in need.dependents:
+                    need.dependents.append(entry)
+
     def waiting(self, kind: WorldKind | None = None, from_session: int = 0) -> list[Case]:
         idle = (entry.case for entry in self._entries.values() if entry.is_idle)
         return [case for case in idle if kind in (None, case.kind) and case.session >= from_session]
@@ -321,6 +331,8 @@ class Suite:
         if self.maxfail_reached:
             entry.state = State.DONE
             return
+        if kind != entry.case.kind:
+            entry.unrepeatable.clear()
         entry.case, entry.state = entry.case._replace(kind=kind), State.WAITING
         queues = self._queues.setdefault(kind, {})
         queues.setdefault(entry.case.session, Queue((), self._in_order)).put_back(entry.case, fresh)

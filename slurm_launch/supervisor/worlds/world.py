@@ -10,11 +10,12 @@ from slurm_launch.core import protocol
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import name_ranks, plural
 from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
+from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.rundir.events import Concluded, Notice, Running
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.clock import NEVER
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
-from slurm_launch.supervisor.diagnosis.incident import KILLED_CODES, Cause, Incident, Stage
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, Order
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.services.services import Services
@@ -174,7 +175,7 @@ class World:
             await self._require(lambda: all(digest in plan.items for digest in digests), session)
         failure = collection.disagreement()
         stops = session.number == len(plan.sessions) and not first.settings.continue_on_collection_errors
-        if errors and (failure or stops):
+        if errors and (failure or (stops and not self._id.narrow)):
             failure = Concluded(Outcome.FAILED, f"{plural(len(errors), 'error')} during collection")
             plan.record_no_tests(first.settings)
         if failure or not self._id.narrow:  # For want of GPUs, a module may fail where plain pytest would not.

@@ -18,7 +18,7 @@ from .shapes import ShapeReader
 from .stacks import StackFile
 from .takeover import Takeover
 from .tracebacks import MAX_TRACEBACK, plain_traceback
-from .units import assume_passed
+from .units import assume
 
 
 class RunLoop:
@@ -116,8 +116,9 @@ class RunLoop:
         current.test = leaks.test = self._collection.id_of(item)
         if order["execution_count"] > 1 or hasattr(session.config.option, "reruns"):
             setattr(item, "execution_count", order["execution_count"])  # noqa: B010 - pytest-rerunfailures documents it
-        for position in order["met"]:
-            assume_passed(items[position])
+        for outcome, positions in (("passed", order["met"]), ("failed", order["unmet"])):
+            for position in positions:
+                assume(items[position], outcome)
         self._takeover.before_test(item)
         reporter.begin(item, current.position, following is None or following.parent is not item.parent)
         failures = session.testsfailed

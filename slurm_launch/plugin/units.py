@@ -39,12 +39,12 @@ def needs_of(items: list[pytest.Item]) -> dict[int, list[int]]:
     return {position: sorted(earlier) for position, earlier in needs.items()}
 
 
-def assume_passed(item: pytest.Item) -> None:
-    """Make pytest-dependency believe that this test has passed in this process."""
+def assume(item: pytest.Item, outcome: str) -> None:
+    """Make pytest-dependency believe that this test has passed, or failed, in this process."""
     for scope, name in _dependency_names(item).items():
         manager = sys.modules["pytest_dependency"].DependencyManager.getManager(item, scope)
         for phase in ("setup", "call", "teardown"):
-            manager.addResult(item, name, SimpleNamespace(when=phase, outcome="passed"))
+            manager.addResult(item, name, SimpleNamespace(when=phase, outcome=outcome))
 
 
 def _scope_node(item: pytest.Item, scope: str) -> object:

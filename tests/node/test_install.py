@@ -159,7 +159,7 @@ def test_bad_input_is_exit_4_with_the_cause(local):
         "--requirements absent.txt -- true": "absent.txt: no such file",
         "--barrier-timeout soon -- true": "'soon' is not a duration",
         "--instal x -- true": "did you mean --install?",
-        "--env NOT_SET_ANYWHERE -- true": "write NAME=VALUE",
+        "--env NOT_SET_ANYWHERE -- true": "write NOT_SET_ANYWHERE=VALUE",
         "": "no command",
     }.items():
         assert message in local.tool("exec", *words.split(), expect=4).output

@@ -134,9 +134,9 @@ def test_pytest_dependency_names_what_a_test_needs_and_can_be_told_that_it_passe
         "computes": ["a[1]", "a[2]", "b", "Group::a", "Group::b", "module", "session"],
     }
     conftest = """
-        from slurm_launch.plugin.units import assume_passed
+        from slurm_launch.plugin.units import assume
         def pytest_collection_modifyitems(items):
-            for item in items[:5]: assume_passed(item)
+            for item in items[:5]: assume(item, "passed")
             del items[:5]
     """
     assert "6 passed, 1 skipped" in output_of(start(tmp_path, {"conftest.py": conftest}, bin=bin))

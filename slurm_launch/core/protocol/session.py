@@ -91,6 +91,7 @@ class RunTest(PluginOrder):
     execution_count: int = 1  # As pytest-rerunfailures counts: 1, and 1 more for each failure of the test's own.
     repeat: bool = False  # It runs only for the sake of a later test.
     met: tuple[int, ...] = ()  # The tests that it needs, and that have passed, perhaps in another world.
+    unmet: tuple[int, ...] = ()  # Those that have failed, perhaps only on other ranks.
     probe: bool = False  # First look for a message that no rank has received. If there is one, run nothing.
     devices: int = 0  # For a narrow world: skip the test, unless it still asks for this many.
 

@@ -188,6 +188,7 @@ class Dispatcher:
             execution_count=assignment.execution_count,
             repeat=bool(assignment.repeat_for),
             met=tuple(positions[key] for key in assignment.met if key in positions),
+            unmet=tuple(positions[key] for key in self.suite.failed_needs(assignment) if key in positions),
             devices=case.devices if world.narrow and not (case.sized_by_user or assignment.repeat_for) else 0,
         )
         return Order(assignment, message, self.plan.limit_of(case))

@@ -17,6 +17,7 @@ from slurm_launch.supervisor.suite.queue import Queue
 from slurm_launch.supervisor.suite.tries import Failure, Tries
 
 _PASSES = (Status.PASSED, Status.XPASSED)
+_FAILURES = (Status.FAILED, Status.ERROR, Status.XFAILED)
 
 
 class State(Enum):
@@ -235,6 +236,14 @@ class Suite:
             return dependent.case
         queue = self._queues.get(world.kind, {}).get(case.session)
         return queue.likely_next(agenda.module or "") if queue else None
+
+    def failed_needs(self, assignment: Assignment) -> list[str]:
+        """The keys of the tests that it builds on, and that have failed, whether for themselves or as a repeat."""
+        case = assignment.case
+        verdicts = {need.case.key: need.tries.verdict for need in self._needs_of(case)}
+        repeats = self._entries[assignment.repeat_for or case.id].unrepeatable
+        failed = [key for key, verdict in verdicts.items() if verdict and verdict.status in _FAILURES]
+        return failed + [key for key in case.needs if key in repeats]
 
     def builds_on_its_last_tests(self, world: WorldId, session: int) -> bool:
         """Whether the world's next test needs one that has run there, and so is better off in no other."""

@@ -210,9 +210,11 @@ def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
         def test_after(): comm.Barrier()
         """
     )
-    slurm.env["UCX_TLS"] = "tcp,self"  # UCX takes these nodes for one machine, and would share memory.
+    # Not UCX, which takes these nodes for one machine, and now and then cannot unpack a peer's address in MPI_Init.
+    slurm.env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1)
-    assert run.counts == {"passed": 2, "failed": 1} and "rank 3 on n2 exited" in run.failure("test_dies")
+    assert run.counts == {"passed": 2, "failed": 1}, run.output
+    assert "rank 3 on n2 exited" in run.failure("test_dies")
     assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4).output
 
 

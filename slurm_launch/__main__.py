@@ -1,14 +1,5 @@
-"""The start of a process that is ours alone."""
+"""`python -m slurm_launch`."""
 
-import gc
+from slurm_launch.cli import program
 
-
-def start() -> None:
-    gc.set_threshold(50000)  # Before the imports, which make many objects and no garbage.
-    from slurm_launch.cli import program
-
-    program()
-
-
-if __name__ == "__main__":
-    start()
+program()

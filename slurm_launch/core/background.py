@@ -1,36 +1,27 @@
-"""A slow call, such as one to Slurm's controller, made while a loop keeps turning."""
+"""A call that may block, such as one to Slurm's controller or to the shared filesystem, made while a loop turns."""
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Background(Generic[T]):
-    """One call in a daemon thread, and its result. A thread of concurrent.futures would hold up the process's exit."""
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Not through an executor, whose threads are joined at exit. A call that never returns would hold that up."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
-    def __init__(self, call: Callable[[], T], when_done: Callable[[], object] = lambda: None) -> None:
-        self._done = threading.Event()
-        self._error: Exception | None = None
-        threading.Thread(target=self._run, args=(call, when_done), daemon=True).start()
-
-    def _run(self, call: Callable[[], T], when_done: Callable[[], object]) -> None:
+    def work() -> None:
         try:
-            self._value = call()
+            future.set_result(call())
         except Exception as error:
-            self._error = error
-        self._done.set()
-        when_done()
+            future.set_exception(error)
 
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
-    def wait(self, seconds: float) -> bool:
-        return self._done.wait(seconds)
 
-    def result(self) -> T:
-        if self._error:
-            raise self._error
-        return self._value
+def is_done_within(future: Future[Any], seconds: float) -> bool:
+    return bool(wait([future], seconds).done)

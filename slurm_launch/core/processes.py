@@ -11,13 +11,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _SHORTEST_SECRET = 6
-_STAT_STATE, _STAT_PARENT, _STAT_GROUP, _STAT_THREADS, _STAT_START_TIME = (
-    0,
-    1,
-    2,
-    17,
-    19,
-)  # Among the fields that `_stat` returns.
+# Among the fields that `_stat` returns.
+_STAT_STATE, _STAT_PARENT, _STAT_GROUP, _STAT_THREADS, _STAT_START_TIME = 0, 1, 2, 17, 19
 # Makes a rank dump its stack. Libraries such as PETSc claim the classic signals, but not the real-time ones.
 STACK_SIGNAL = signal.SIGRTMAX - 7
 # The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
@@ -42,15 +37,6 @@ def die_with_parent() -> None:
 def let_parent_trace() -> None:
     """Under Yama's ptrace_scope 1, py-spy may then read this process, since our parent starts it."""
     _prctl(_PR_SET_PTRACER, os.getppid())
-
-
-def never_preempt() -> None:
-    """Let this process wait for a free CPU when it wakes. Children inherit that, so call it after the fork.
-
-    A parent that preempts the supervisor halfway through sending an order delays every rank that has yet to get it.
-    """
-    with suppress(OSError):  # A sandbox may forbid it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def path_for_descendants(descriptor: int) -> str:

@@ -17,6 +17,7 @@ from .collection import CollectedItems
 from .loop import RunLoop
 from .stacks import StackFile
 from .takeover import Takeover
+from .takeover.overrides import junit_path
 from .tracebacks import plain_traceback
 
 _SPEC = "SLURM_LAUNCH_PLUGIN"
@@ -65,9 +66,7 @@ def _open_session(config: pytest.Config) -> Channel | None:
         return None
     channel = Channel(spec.inbox)
     config.add_cleanup(channel.close)
-    junit_path = getattr(config.known_args_namespace, "xmlpath", None) or ""
-    junit_path = junit_path and os.path.abspath(os.path.expanduser(os.path.expandvars(junit_path)))
-    channel.send("SessionStarted", junit_path=junit_path, restarted=restarted)
+    channel.send("SessionStarted", junit_path=junit_path(config.known_args_namespace), restarted=restarted)
     if spec.undecided and not restarted and not channel.receive("Proceed")["judged"]:
         channel.close()
         environment.pytest_sessionstart()

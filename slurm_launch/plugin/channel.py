@@ -14,7 +14,7 @@ from typing import Any
 
 HookWrapper = Generator[None, Any, None]
 Order = dict[str, Any]
-_SPIN = 0.001  # Seconds.
+MAX_PROPERTIES = 50  # In one message.
 
 # Hooks run while a test's mocks are in force. Held here, these are out of the reach of monkeypatch, and
 # of pyfakefs and freezegun, which replace what they find among a module's globals.
@@ -37,6 +37,10 @@ def clip(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 4]}\n[... {len(text) - limit} characters left out ...]\n{text[limit // 4 - limit :]}"
+
+
+def clip_properties(properties: list[Any]) -> list[list[str]]:
+    return [[clip(str(part), 500) for part in pair] for pair in properties[:MAX_PROPERTIES]]
 
 
 def read_file(path: str) -> bytes:
@@ -111,7 +115,7 @@ class CurrentTry:
 
 
 class Channel:
-    """Sends messages and waits for orders. `core/protocol.py` defines both."""
+    """Sends messages and waits for orders. `core/protocol/` defines both."""
 
     def __init__(self, name: str) -> None:
         self._socket = real.socket(socket.AF_UNIX)
@@ -143,9 +147,7 @@ class Channel:
     def receive(self, *kinds: str) -> Order:
         """The oldest order of the first of these kinds that has come. Others wait for their turn."""
         mpi = live_mpi()
-        if not self._orders:
-            self._spin()
-        elif self._poll.poll(0):
+        if self._poll.poll(0):
             self._read()
         while True:
             for kind in kinds:
@@ -157,12 +159,6 @@ class Channel:
             else:
                 # A peer's Bsend, Isend or RMA may need this rank to make progress.
                 mpi.COMM_SELF.Iprobe()
-
-    def _spin(self) -> None:
-        """The next test is usually ordered at once, and a CPU that has gone idle is slow to wake."""
-        end = real.clock(time.CLOCK_MONOTONIC) + _SPIN
-        while not self._poll.poll(0) and real.clock(time.CLOCK_MONOTONIC) < end:
-            real.sched_yield()
 
     def _read(self) -> None:
         data = _transfer(real.read, self._descriptor, 65536)

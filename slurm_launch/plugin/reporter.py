@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from .channel import Channel, HookWrapper, clip, mpi_size, real
+from .channel import Channel, HookWrapper, clip, clip_properties, mpi_size, real
 from .collection import skip_reason
 from .leftovers import cuda_error, kept_gpu_bytes, operation_counts, release_memory
 from .stacks import StackFile
@@ -71,35 +71,28 @@ class Reporter:
 
     def end(self, shared_tmp: str, left_processes: bool) -> None:
         """The test is torn down. Check what it has left behind, and say that it has ended."""
-        done: dict[str, Any] = {}  # The fields that most tests leave at their defaults.
         if counts := operation_counts():
             self._channel.send("TorchOperations", position=self._position, counts=counts)
-        if error := cuda_error():
-            done["broke_cuda"] = True
-            if self._status not in ("failed", "error", "xfailed"):
-                self._status, text = "failed", f"a kernel that this test launched has failed: {error}"
-                self._send_report(None, "failed", phase="CUDA, after the test", message=_first_line(text), text=text)
+        error = cuda_error()
+        if error and self._status not in ("failed", "error", "xfailed"):
+            self._status, text = "failed", f"a kernel that this test launched has failed: {error}"
+            self._send_report(None, "failed", phase="CUDA, after the test", message=_first_line(text), text=text)
         self._error, self._announced, self._classified = None, [], None
         if self._status in ("failed", "error", "xfailed"):
             release_memory()
         kept, self._kept_gpu_bytes = self._kept_gpu_bytes, kept_gpu_bytes()
-        if self._kept_gpu_bytes > kept:
-            done["kept_gpu_bytes"] = self._kept_gpu_bytes
-        if left_processes:
-            done["left_processes"] = True
-        if not self._status or self._reason:
-            done["reason"] = self._reason or "pytest did not call it"
-        if properties := self._item.user_properties:
-            done["properties"] = [[clip(str(part), 500) for part in pair] for pair in properties[:50]]
-        if shared_tmp:
-            done["shared_tmp"] = shared_tmp
         self._channel.send(
             "TryFinished",
             position=self._position,
             status=self._status or "skipped",
             duration=self._duration,
             mpi_size=mpi_size(),
-            **done,
+            reason=self._reason if self._status else "pytest did not call it",
+            properties=clip_properties(self._item.user_properties),
+            shared_tmp=shared_tmp,
+            left_processes=left_processes,
+            kept_gpu_bytes=self._kept_gpu_bytes if self._kept_gpu_bytes > kept else 0,
+            broke_cuda=bool(error),
         )
 
     def _watch_unittest(self, item: Any) -> None:

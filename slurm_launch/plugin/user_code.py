@@ -42,17 +42,26 @@ class UserCode:
         except (OSError, SyntaxError, ValueError):  # Such as an extension module.
             self.harmless = False
             return
-        imported = _imported_names(tree)
-        for node in _may_have_run(tree, last_line, hooks):
+        statements = list(_statements_in(tree))
+        imported = _imported_names(statements)
+        for node in _may_have_run(tree, statements, last_line, hooks):
             if _is_harmful(node, imported, last_line):
                 self.harmless = False
             self.variables_set.update(_variables_set(node, imported))
             self.strings.update(_strings([node]))
 
 
-def _imported_names(tree: ast.AST) -> dict[str, str]:
+def _statements_in(node: ast.AST) -> Iterator[ast.AST]:
+    """At any depth."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from _statements_in(child)
+
+
+def _imported_names(statements: list[ast.AST]) -> dict[str, str]:
     names = {}
-    for node in ast.walk(tree):
+    for node in statements:
         if isinstance(node, ast.Import):
             for alias in node.names:
                 package = alias.name.partition(".")[0]
@@ -63,10 +72,10 @@ def _imported_names(tree: ast.AST) -> dict[str, str]:
     return names
 
 
-def _may_have_run(tree: ast.Module, last_line: float, hooks: bool) -> Iterator[ast.AST]:
+def _may_have_run(tree: ast.Module, statements: list[ast.AST], last_line: float, hooks: bool) -> Iterator[ast.AST]:
     """The body of a function counts once its name is used. A dotted name comes whole."""
     unused: dict[str, list[ast.AST]] = {}
-    for node in ast.walk(tree):
+    for node in statements:
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
             unused.setdefault(node.name, []).extend(_function_bodies(node))
     pending: list[tuple[ast.AST, float]] = [(tree, last_line)]
@@ -87,7 +96,8 @@ def _may_have_run(tree: ast.Module, last_line: float, hooks: bool) -> Iterator[a
 
 
 def _function_bodies(definition: ast.AST) -> list[ast.stmt]:
-    return [statement for node in ast.walk(definition) if isinstance(node, _FUNCTIONS) for statement in node.body]
+    inside = (definition, *_statements_in(definition))
+    return [statement for node in inside if isinstance(node, _FUNCTIONS) for statement in node.body]
 
 
 def _dotted(node: ast.AST) -> list[str]:

@@ -67,7 +67,6 @@ class Parent:
         self._uplink.watch_signals(self._reap)
         try:
             self._start_command()
-            processes.never_preempt()
             self._uplink.start_heartbeat(_HEARTBEAT_INTERVAL)
             self._serve()
         except SupervisorLost:

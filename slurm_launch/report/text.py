@@ -20,8 +20,6 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def printable(text: str) -> str:
-    if text.isprintable():  # Most is, and this is ten times as fast.
-        return text
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
 
 

@@ -175,8 +175,6 @@ class Ledger:
         return view
 
     def is_flaky(self, judged: Judged) -> bool:
-        if judged.test not in self.retried:
-            return False
         return judged.status in (Status.PASSED, Status.XPASSED) and bool(self.failed_tries(judged.test))
 
     def open_attempt(self, attempt: int, restart: int) -> AttemptState:

@@ -7,7 +7,6 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
-from functools import partial
 
 from slurm_launch.backends import slurm_commands
 from slurm_launch.backends.base import Allocation
@@ -148,7 +147,7 @@ class Supervisor:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DISK_TIMEOUT):
                 await attempt.recorder.flush()
-                reported = await in_thread(partial(self._report, verdict)) and not conclusion.provisional
+                reported = await in_thread(self._report, verdict) and not conclusion.provisional
         warnings = len(attempt.ledger.warnings)
         try:
             await self._tear_down(hurry=conclusion.outcome in _HURRIED)

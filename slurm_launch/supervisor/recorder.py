@@ -61,7 +61,7 @@ class Recorder:
             self._unwritten.clear()
             debug_lines, self._debug_lines = self._debug_lines, []
             try:
-                await in_thread(lambda: self._write(debug_lines, durably))
+                await in_thread(self._write, debug_lines, durably)
             except OSError as error:
                 self.disk_error = error
                 self._watcher_wakeup.notify()

@@ -1,12 +1,14 @@
 """What the supervisor's tasks need beyond asyncio."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar, TypeVarTuple
+
+from slurm_launch.core.background import in_background
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Notifier:
@@ -42,29 +44,9 @@ class Broadcast:
             self._listeners.discard(listener)
 
 
-async def in_thread(call: Callable[[], T]) -> T:
-    """Call whatever may block in a thread: Slurm's commands, and every use of the shared filesystem.
-
-    asyncio's own threads are joined at exit, which a filesystem that never answers would hold up.
-    """
-    loop = asyncio.get_running_loop()
-    answer: asyncio.Future[T] = loop.create_future()
-
-    def settle(setter: Callable[[Any], None], value: object) -> None:
-        if not answer.done():
-            setter(value)
-
-    def work() -> None:
-        outcome: tuple[Callable[[Any], None], object]
-        try:
-            outcome = answer.set_result, call()
-        except Exception as error:
-            outcome = answer.set_exception, error
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(settle, *outcome)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await answer
+async def in_thread(call: Callable[[*Ts], T], *arguments: *Ts) -> T:
+    """For whatever may block: Slurm's commands, and every use of the shared filesystem."""
+    return await asyncio.wrap_future(in_background(lambda: call(*arguments)))
 
 
 async def first_to_end(*coroutines: Coroutine[Any, Any, None]) -> None:

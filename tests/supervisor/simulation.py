@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from slurm_launch.backends.local import LocalAllocation
+from slurm_launch.core import background
 from slurm_launch.core import protocol as p
 from slurm_launch.core.codec import encode
 from slurm_launch.core.outcome import LaunchError, Outcome, Status
@@ -18,7 +19,6 @@ from slurm_launch.results.verdict import decide
 from slurm_launch.rundir.events import Concluded
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import Role, RunInfo, Selection, Spec
-from slurm_launch.supervisor import tasks
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.services.services import Services
@@ -51,7 +51,7 @@ class FakeTimeLoop(asyncio.SelectorEventLoop):
 
 def on_fake_clock(main):
     at_once = SimpleNamespace(Thread=lambda target, daemon: SimpleNamespace(start=target))
-    with mock.patch.object(tasks, "threading", at_once), asyncio.Runner(loop_factory=FakeTimeLoop) as runner:
+    with mock.patch.object(background, "threading", at_once), asyncio.Runner(loop_factory=FakeTimeLoop) as runner:
         return runner.run(main())
 
 

@@ -135,7 +135,7 @@ class Follower:
             return False
         self._examined.add(question)
         answer = self._watcher.call_while_watching(lambda: backend.never_starts(attempt, job, status))
-        return answer.done and answer.result()
+        return answer.done() and answer.result()
 
     def _pause(self, state: AttemptState | None, watched: Stopwatch) -> float:
         """The nearer the end may be, the shorter."""

@@ -1,7 +1,9 @@
 """Ask about a job without burdening the controller, and without waiting for it."""
 
+from concurrent.futures import Future
+
 from slurm_launch.backends.base import JobBackend, JobStatus
-from slurm_launch.core.background import Background
+from slurm_launch.core.background import in_background
 from slurm_launch.core.clock import Deadline, Stopwatch
 from slurm_launch.rundir.spec import JobRef
 
@@ -20,7 +22,7 @@ class Poller:
     def __init__(self, backend: JobBackend, job: JobRef) -> None:
         self._backend = backend
         self._job = job
-        self._question: Background[JobStatus] | None = None
+        self._question: Future[JobStatus] | None = None
         self._reasons: set[str] = set()
         self._asked, self._age = 0, Stopwatch()
         self._next = Deadline(self._pause())
@@ -36,11 +38,11 @@ class Poller:
 
     def answer(self) -> JobStatus | None:
         """Each answer is returned once."""
-        if self._question and self._question.done:
+        if self._question and self._question.done():
             question, self._question = self._question, None
             self._asked += 1
             self._next = Deadline(self._pause())
             return question.result()
         if not self._question and self._next.passed:
-            self._question = Background(lambda: self._backend.status(self._job))
+            self._question = in_background(lambda: self._backend.status(self._job))
         return None

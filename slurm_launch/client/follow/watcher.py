@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property
 from typing import TypeVar
@@ -11,7 +12,7 @@ from slurm_launch.client.display.rank_output import STREAMED_RANKS
 from slurm_launch.client.display.terminal import TerminalLink
 from slurm_launch.client.display.view import View
 from slurm_launch.client.interrupts import Interrupts
-from slurm_launch.core.background import Background
+from slurm_launch.core.background import in_background, is_done_within
 from slurm_launch.core.clock import Deadline, Stopwatch
 from slurm_launch.core.files import listing
 from slurm_launch.core.outcome import LaunchError, Outcome
@@ -107,10 +108,12 @@ class RunWatcher:
             with suppress(OSError), open(os.open(self.attempt.lease, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
                 file.write(os.urandom(8).hex().encode())
 
-    def call_while_watching(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Background[T]:
+    def call_while_watching(self, call: Callable[[], T], meanwhile: Callable[[], None] = lambda: None) -> Future[T]:
         """Keep watching during a call to Slurm. After a cancel, it may be left unfinished."""
-        work, began = Background(call), Stopwatch()
-        while not work.wait(LONGEST_PAUSE if began.elapsed < _IDLE_AFTER else 0.5) and not self.cancel_is_overdue:
+        work, began = in_background(call), Stopwatch()
+        while not is_done_within(work, LONGEST_PAUSE if began.elapsed < _IDLE_AFTER else 0.5):
+            if self.cancel_is_overdue:
+                break
             self.refresh()
             self.console.pause(0.001)
             meanwhile()

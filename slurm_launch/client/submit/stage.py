@@ -5,10 +5,8 @@ import io
 import marshal
 import os
 import shlex
-import struct
 import sys
 import zipfile
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 
 from slurm_launch.client.request.resolve import Request
@@ -25,8 +23,8 @@ if sys.version_info < (3, 11):
     found = (sys.executable, os.uname()[1]) + tuple(sys.version_info[:2])
     sys.stderr.write("{_NO_PYTHON}%s on %s is Python %d.%d; name a 3.11 or newer with --python\\n" % found)
     sys.exit(4)
-from slurm_launch.__main__ import start
-start()
+from slurm_launch.cli import program
+program()
 """
 _PLUGIN_MAIN = """import sys
 from _slurm_launch_plugin.takeover.wrap_up import main
@@ -46,7 +44,6 @@ done
 echo "{no_python}there is no $python on $(uname -n); name a Python 3.11 or newer with --python" >&2
 exit 4
 """
-_NEVER_STAGED = "slurm_launch/history/"
 _UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 
 
@@ -84,12 +81,7 @@ def _home(package: str) -> str:
 
 
 def _bytecode(source: str) -> bytes:
-    """From the installation's own cache if that is fresh. A node with another Python ignores it, and compiles."""
-    status = os.stat(source)
-    header = importlib.util.MAGIC_NUMBER + struct.pack("<III", 0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
-    with suppress(OSError), open(importlib.util.cache_from_source(source), "rb") as cached:
-        if cached.read(len(header)) == header:
-            return _UNCHECKED_PYC + cached.read()
+    """Python caches none for an archive, so every rank would compile. A node with another Python ignores it."""
     return _UNCHECKED_PYC + marshal.dumps(SourceFileLoader("", source).get_code(""))
 
 
@@ -102,7 +94,7 @@ def _modules(package: str) -> dict[str, str]:
 
 def _stage_code(run: RunDir, installs: bool, judges_pytest: bool) -> None:
     """As archives, in which pytest finds nothing to collect and nothing to compile anew on every rank."""
-    ours = {name: source for name, source in _modules("slurm_launch").items() if not name.startswith(_NEVER_STAGED)}
+    ours = _modules("slurm_launch")
     prefix = "slurm_launch/plugin/"
     plugin = {
         f"_slurm_launch_plugin/{name[len(prefix) :]}": ours.pop(name) for name in list(ours) if name.startswith(prefix)

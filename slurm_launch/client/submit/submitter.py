@@ -11,7 +11,7 @@ from slurm_launch.backends.sbatch import SlurmBackend
 from slurm_launch.backends.slurm_commands import refuse_old_slurm, srun_version
 from slurm_launch.client.follow.endings import after_earlier_attempt
 from slurm_launch.client.follow.watcher import RunWatcher
-from slurm_launch.core.background import Background
+from slurm_launch.core.background import in_background, is_done_within
 from slurm_launch.core.clock import Deadline, wait_until
 from slurm_launch.core.files import is_listed, read_listed, write_atomically, write_once
 from slurm_launch.core.outcome import LaunchError, Outcome
@@ -85,7 +85,7 @@ class Submitter:
 
         work = self._watcher.call_while_watching(submit, attempt.claim.touch)
         try:
-            if not work.done:
+            if not work.done():
                 raise LaunchError(Outcome.CANCELLED, "cancelled while sbatch gave no answer")
             self._job = job = work.result()
         except LaunchError as error:
@@ -114,7 +114,7 @@ class Submitter:
         while not attempt.job() and not attempt.ending():
             wait_until(settled, 5.0, interval=0.05 if deadline.elapsed < 3 else 0.6)
             search = watcher.call_while_watching(lambda: backend.find(attempt))
-            if search.done and (job := search.result()):
+            if search.done() and (job := search.result()):
                 return attempt.bind(job)
             touched = attempt.claim.stat().st_mtime_ns
             if touched != last_touched:  # A client at work keeps touching it.
@@ -127,7 +127,7 @@ class Submitter:
         if not (job := self._job):
             return
         backend = self.backend
-        work = Background(lambda: backend.cancel(job))
-        if not (work.wait(_CANCEL_SENT if self._watcher.cancelled else 60) and work.result()):
+        work = in_background(lambda: backend.cancel(job))
+        if not (is_done_within(work, _CANCEL_SENT if self._watcher.cancelled else 60) and work.result()):
             warning = f"could not cancel job {job.id}; it will end itself when it sees the run directory"
             self._watcher.console.say(f"warning: {warning}")

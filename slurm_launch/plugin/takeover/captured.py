@@ -9,15 +9,11 @@ from typing import Any
 import pytest
 from _pytest.junitxml import xml_key
 
-from ..channel import Channel, CurrentTry, RankSpec, clip
+from ..channel import MAX_PROPERTIES, Channel, CurrentTry, RankSpec, clip, clip_properties
 
 _MAX_WARNINGS = 200
 _MAX_OUTPUT = 20_000  # For each stream of each rank.
 _MAX_RANKS = 64  # Of those whose output is kept.
-
-
-def _pairs(properties: list[Any]) -> list[list[str]]:
-    return [[clip(str(part), 500) for part in pair] for pair in properties[:50]]
 
 
 class Captured:
@@ -58,8 +54,8 @@ class Captured:
 
     def send_suite_properties(self) -> None:
         while self._suite_properties:
-            self._channel.send("SuiteProperties", properties=_pairs(self._suite_properties))
-            del self._suite_properties[:50]
+            self._channel.send("SuiteProperties", properties=clip_properties(self._suite_properties))
+            del self._suite_properties[:MAX_PROPERTIES]
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         seen = warning_message

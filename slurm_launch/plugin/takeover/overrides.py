@@ -17,7 +17,7 @@ _XDIST = "pytest-xdist cannot run under slurm-launch, which hands out the tests 
 _JUNIT_SETTINGS = ("junit_suite_name", "junit_logging", "junit_log_passing_tests", "junit_duration_report")
 
 
-def _junit_path(option: Namespace) -> str:
+def junit_path(option: Namespace) -> str:
     path = getattr(option, "xmlpath", None)
     return str(os.path.abspath(os.path.expanduser(os.path.expandvars(path)))) if path else ""
 
@@ -64,7 +64,7 @@ class OptionOverrides:
             "continue_on_collection_errors": bool(option["continue_on_collection_errors"]),
             "uncaptured": option.get("capture", "no") in ("no", "tee-sys"),
             "pytest_split_active": bool(option.get("splits") or option.get("group")),
-            "junit_path": _junit_path(config.option),
+            "junit_path": junit_path(config.option),
             "junit_prefix": option.get("junitprefix") or "",
             "rootdir": str(config.rootpath),
             "python": sys.executable,

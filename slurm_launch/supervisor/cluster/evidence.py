@@ -1,7 +1,6 @@
 """Gather all that the ranks and the cluster have to show for an incident."""
 
 import re
-from functools import partial
 
 from slurm_launch.core.files import tail
 from slurm_launch.core.processes import KILLED_CODES
@@ -37,7 +36,7 @@ async def examine(
     if incident.cause is Cause.CONNECTION_LOST and not aborted and not cluster.dead:
         # After MPI_Abort, srun exits with the abort's code. After a signal from outside, with that signal's.
         await attempt.clock.until(lambda: step.launcher_status() is not None, step.changes, _SRUN_TIMEOUT)
-        if _OUT_OF_MEMORY.search(await in_thread(partial(tail, attempt.run.step_log(step.name)))):
+        if _OUT_OF_MEMORY.search(await in_thread(tail, attempt.run.step_log(step.name))):
             out_of_memory = True
     end = StepEnd(
         step=step.name,

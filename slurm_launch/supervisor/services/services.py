@@ -54,7 +54,7 @@ class Services:
         if role.ready:
             target = self._step_manager.launcher.placement.fill_in(role.ready.target)
             directory = self._attempt.ledger.info.directory
-            probe = await in_thread(partial(make_probe, role.ready.kind, target, directory))
+            probe = await in_thread(make_probe, role.ready.kind, target, directory)
         step = await self._step_manager.start(StepRequest(Purpose.SERVICE, role))
         self._steps.append(step)
         await first_to_end(self._announce_when_ready(step, probe), self._watch_for_exit(step))
@@ -103,9 +103,7 @@ class Services:
 
     async def _fail(self, step: Step, rank: int, what: str) -> NoReturn:
         log = self._attempt.run.rank_log(step.name, rank)
-        output = (
-            step.ends.exits[rank].snapshot.output if rank in step.ends.exits else await in_thread(partial(tail, log))
-        )
+        output = step.ends.exits[rank].snapshot.output if rank in step.ends.exits else await in_thread(tail, log)
         finding = Finding(f"the end of {log.relative_to(self._attempt.run.path)}", output)
         raise EndAttempt(Concluded(Outcome.FAILED, f"service {step.request.role.name} {what}", (finding,)))
 

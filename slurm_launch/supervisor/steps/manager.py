@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
 
 from slurm_launch.core import protocol
 from slurm_launch.core.clock import format_duration
@@ -122,7 +121,7 @@ class StepManager:
         step = self.live[name] = Step(name, request, self._attempt)
         where = f"{len(request.hosts)} on {name_some(request.hosts)}" if request.hosts else "all of the role's ranks"
         self._attempt.debug(f"{name}: starting, {where}")
-        await in_thread(partial(self.launcher.launch, step))
+        await in_thread(self.launcher.launch, step)
         return step
 
     async def _wait_for_barrier(self, step: Step) -> float | None:
@@ -156,7 +155,7 @@ class StepManager:
         return True
 
     async def _srun_output(self, step: Step) -> str:
-        return await in_thread(partial(tail, self._attempt.run.step_log(step.name)))
+        return await in_thread(tail, self._attempt.run.step_log(step.name))
 
     def _check_file_limit(self, ranks: int) -> None:
         needed = ranks + len(self._attempt.allocation.nodes) + _SPARE_FILES

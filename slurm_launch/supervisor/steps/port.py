@@ -29,18 +29,13 @@ _MAX_UNSENT = 8 * MAX_MESSAGE
 _LONGEST_PING_INTERVAL = 15.0
 _DISTURBANCE = 3.0  # A node agent beats every second.
 _PING = Ping().line()
-_buffer = memoryview(bytearray(1 << 16))  # Each read is parsed before the next, so all connections share it.
 
 
-def _ignore(message: Message) -> None:
-    pass
-
-
-class Peer(asyncio.BufferedProtocol):
+class Peer(asyncio.Protocol):
     """One connection to the port: that of a rank's parent, a node agent or a client."""
 
     def __init__(self, port: "Port") -> None:
-        self.listener: Callable[[Message], None] = _ignore
+        self.listener: Callable[[Message], None] = lambda message: None
         self.admitted = False
         self.silent = 0.0  # Counted in the port's own turns, so a suspended job is not silent.
         self.disturbed_at = -1.0  # When it was last cut off, or stalled, for a while.
@@ -53,16 +48,13 @@ class Peer(asyncio.BufferedProtocol):
         self._transport.set_write_buffer_limits(_MAX_UNSENT)
         self._port.meet(self)
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _buffer if self.admitted else _buffer[:_STRANGER_BYTES]
-
-    def buffer_updated(self, nbytes: int) -> None:
+    def data_received(self, data: bytes) -> None:
         if self.admitted:
             if self.silent > _DISTURBANCE:
                 self.disturbed_at = self._port.clock.now()
             self.silent = 0.0
         try:
-            for line in self._lines.feed(bytes(_buffer[:nbytes])):
+            for line in self._lines.feed(data):
                 if not line:
                     continue
                 message = parse(line)

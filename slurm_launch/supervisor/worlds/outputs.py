@@ -57,7 +57,7 @@ class Outputs:
         """Whoever asks first fixes it for all steps and attempts, so that they all select the same tests."""
         path = self._attempt.run.cache_snapshot(session)
         if session not in self._cached_sessions:
-            merged = {} if caching.cleared else await in_thread(partial(merged_cache, self._attempt.ledger, caching))
-            await in_thread(partial(write_once, path, json.dumps(merged).encode()))
+            merged = {} if caching.cleared else await in_thread(merged_cache, self._attempt.ledger, caching)
+            await in_thread(write_once, path, json.dumps(merged).encode())
             self._cached_sessions.add(session)
         return str(path)

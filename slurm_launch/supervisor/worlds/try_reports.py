@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slurm_launch.core.names import name_ranks, to_spans
+from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Status
 from slurm_launch.core.protocol import PhaseReport, TryFinished
 from slurm_launch.rundir.events import Finding, Judged
@@ -85,10 +85,6 @@ class TryReports:
 
     def is_complete(self) -> bool:
         return len(self.done) == self._command_ranks
-
-    @property
-    def plainly_passed(self) -> bool:
-        return not self._reported and all(done.status is Status.PASSED for done in self.done.values())
 
     @property
     def shared_tmp(self) -> str:
@@ -198,9 +194,6 @@ class TryReports:
         duration = round(max((done.duration for done in self.done.values()), default=0.0), 6)
         pairs = dict.fromkeys(pair for _, done in sorted(self.done.items()) for pair in done.properties)
         properties = tuple(pairs)[:_MAX_PROPERTIES]
-        if self.plainly_passed:
-            ranks = {"passed": to_spans(self.done)}
-            return Judged(self.case.id, Status.PASSED, duration, step, ranks=ranks, properties=properties)
         statuses = self.statuses()
         present = set(statuses.values())
         status = next(filter(present.__contains__, _WORST_FIRST))

@@ -109,8 +109,6 @@ class World:
                 lockstep.handle(rank, message, now)
                 if lockstep.incident:
                     raise WorldFailed(lockstep.incident)
-                if isinstance(message, protocol.TryFinished):
-                    continue
                 await self._side_messages.handle(lockstep.session_of(rank), self.inquiry.last_test, rank, message)
             elif now >= (end := deadline()):
                 return False

@@ -5,7 +5,6 @@ Each task is a step that runs the plugin's `takeover/wrap_up.py`. A run that nee
 
 import json
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from slurm_launch.core.files import listing, tail, write_atomically
@@ -48,7 +47,7 @@ async def wrap_up(
         return
     tasks = _Tasks(attempt, steps, watcher, sessions, node, conclusion)
     await tasks.combine_coverage()
-    recorded = await in_thread(partial(RankFiles.of_all_sessions, attempt.run))
+    recorded = await in_thread(RankFiles.of_all_sessions, attempt.run)
     recorded = {session: files for session, files in recorded.items() if session < len(sessions)}
     for session, files in recorded.items():
         await tasks.settle_snapshots(session, files)
@@ -80,7 +79,7 @@ class _Tasks:
     async def combine_coverage(self) -> None:
         run = self._attempt.run
         jobs = {settings.coverage: session for session, settings in enumerate(self._sessions) if settings.coverage}
-        measured = await in_thread(partial(listing, run.coverage))
+        measured = await in_thread(listing, run.coverage)
         if measured and not jobs and not self._sessions[-1].collect_only:
             jobs = {"{}": len(self._sessions) - 1}  # Only the tests' own children have measured.
         for wanted, session in jobs.items():
@@ -108,7 +107,7 @@ class _Tasks:
             self._attempt.record(Notice(f"{task} of all ranks:\n{result.output}"))
 
     async def replay_reports(self, session: int, files: RankFiles) -> None:
-        reporters = await in_thread(partial(_reporters, files))
+        reporters = await in_thread(_reporters, files)
         if reporters is None:
             return
         verdict = self._verdict_on(session)
@@ -125,18 +124,18 @@ class _Tasks:
                 f"other plugins' reports lack the verdicts of all ranks: {result.failure}\n{result.output[-2000:]}"
             )
         else:
-            await in_thread(partial(files.remove, Kind.WRITTEN))
+            await in_thread(files.remove, Kind.WRITTEN)
 
     async def _run(self, task: str, session: int, job: dict[str, Any]) -> TaskResult:
         attempt, steps, run = self._attempt, self._steps, self._attempt.run
         job_file = run.private / f"{task}-{attempt.name}-{session}.json"
-        await in_thread(partial(write_atomically, job_file, json.dumps(job).encode()))
+        await in_thread(write_atomically, job_file, json.dumps(job).encode())
         left_out = RoleOptions.keys_with(Trait.JUDGED_ONLY)
         raw_options = {key: raw for key, raw in attempt.spec.judged.raw_options.items() if key not in left_out}
         role = Role(task, (self._sessions[session].python, str(run.plugin), task, str(job_file)), raw_options)
         step = await steps.start(StepRequest(Purpose.WRAP_UP, role, (self._node,)))
         await attempt.clock.until(lambda: step.ends.down, step.changes, max(attempt.options.test_timeout, _MIN_TIMEOUT))
-        output = await in_thread(partial(tail, run.rank_log(step.name, 0), 1 << 20))
+        output = await in_thread(tail, run.rank_log(step.name, 0), 1 << 20)
         failure = ""
         if 0 not in step.ends.exits or step.ends.exits[0].code:
             await self._watcher.end_attempt_if_cluster_fault(suspicious=0 not in step.ends.exits)

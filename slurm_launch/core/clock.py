@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 LONGEST = 3650 * 86400
 _LONGEST_GAP = 1.0
@@ -40,25 +41,38 @@ def parse_slurm_time(text: str) -> float | None:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-class _RunningTime:
+class RunningTime:
     """A clock that stands still while the job is suspended, for a process that reads it at least once a second.
 
     A stopped process is told nothing, but it finds a gap between two readings. So this is no clock for timing a call
     that blocks.
     """
 
-    def __init__(self) -> None:
-        self._last_reading = time.monotonic()
+    def __init__(self, source: Callable[[], float] = time.monotonic) -> None:
+        self._source = source
+        self._last_reading = source()
         self._now = 0.0
+        self._stops = 0
 
-    def __call__(self) -> float:
-        reading = time.monotonic()
-        self._now += min(reading - self._last_reading, _LONGEST_GAP)
+    def now(self) -> float:
+        reading = self._source()
+        if not self._stops:
+            self._now += min(reading - self._last_reading, _LONGEST_GAP)
         self._last_reading = reading
         return self._now
 
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        self.now()
+        self._stops += 1
+        try:
+            yield
+        finally:
+            self.now()
+            self._stops -= 1
 
-running_time = _RunningTime()  # Every limit that is measured on the nodes runs on this.
+
+running_time = RunningTime().now  # Every limit that is measured on the nodes runs on this.
 
 
 class Stopwatch:

@@ -13,8 +13,9 @@ from pathlib import Path, PurePosixPath
 from slurm_launch.core.clock import Deadline
 from slurm_launch.core.files import is_listed, listing, read_listed, write_atomically
 from slurm_launch.core.outcome import Status
+from slurm_launch.core.protocol import Caching
 from slurm_launch.results.ledger import Ledger
-from slurm_launch.rundir.events import Caching, Judged
+from slurm_launch.rundir.events import Judged
 
 LAST_FAILED, NODE_IDS, STEPWISE = KEYS = ("cache/lastfailed", "cache/nodeids", "cache/stepwise")
 _LOCK = ".slurm-launch-lock-"

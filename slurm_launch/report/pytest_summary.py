@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from slurm_launch.core.names import name_ranks, plural
 from slurm_launch.core.outcome import Status
+from slurm_launch.core.protocol import Summarising
 from slurm_launch.results.verdict import Result, Verdict
-from slurm_launch.rundir.events import Summarising, Warned
+from slurm_launch.rundir.events import Warned
 
 MAX_WARNINGS = 200
 # The letters of -r. F and S are old spellings. P asks for the output of passed tests.

@@ -7,31 +7,8 @@ from typing import NamedTuple
 
 from slurm_launch.core.outcome import Status
 from slurm_launch.core.run_options import JudgeMode
-from slurm_launch.rundir.events import (
-    Began,
-    Blame,
-    Closed,
-    Concluded,
-    Detailed,
-    GpusFound,
-    Judged,
-    JunitWanted,
-    NodePhase,
-    Notice,
-    Planned,
-    Problem,
-    PytestFound,
-    Queued,
-    Replanned,
-    Retried,
-    Running,
-    SlotsFound,
-    StepBegan,
-    StepPhase,
-    SuiteProperty,
-    Warned,
-    Widened,
-)
+from slurm_launch.rundir import events
+from slurm_launch.rundir.events import Blame, Concluded, Detailed, Judged, Planned, Retried
 from slurm_launch.rundir.journal import Entry, JournalReader
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.spec import RunInfo
@@ -73,7 +50,7 @@ class AttemptState:
         self.open_tries: dict[str, OpenTry] = {}  # By test.
         self.tries: list[Try] = []
         self.conclusion: Concluded | None = None
-        self.closed: Closed | None = None
+        self.closed: events.Closed | None = None
         self.ended = False  # A client has seen its job end, or has ended it.
         self.timeline: list[Entry] = []  # Its StepBegan and NodePhase events.
 
@@ -107,11 +84,11 @@ class Ledger:
         self.judged: dict[str, Judged] = {}
         self.retried: dict[str, list[Retried]] = {}
         self.widened: set[str] = set()
-        self.steps: dict[str, StepBegan] = {}
-        self.problems: list[Problem] = []
+        self.steps: dict[str, events.StepBegan] = {}
+        self.problems: list[events.Problem] = []
         self.warnings: dict[str, None] = {}  # Ours.
-        self.pytest_warnings: dict[str, Warned] = {}  # pytest's, by text.
-        self.suite_properties: dict[SuiteProperty, None] = {}
+        self.pytest_warnings: dict[str, events.Warned] = {}  # pytest's, by text.
+        self.suite_properties: dict[events.SuiteProperty, None] = {}
         self._details: dict[tuple[str, str], dict[int, Detailed]] = {}  # By step and node id, then by rank.
         self._unplanned: dict[str, int] = {}  # The session of each module that skipped itself.
         self._readers: dict[tuple[int, int], JournalReader] = {}
@@ -206,64 +183,64 @@ class Ledger:
         if not attempt.conclusion:
             attempt.seconds = entry.at
         match event := entry.event:
-            case Judged():
+            case events.Judged():
                 known = self.judged.get(event.test)
                 if not known or (event.status.red and not known.status.red):
                     self.judged[event.test] = event
                 if event.test not in self.planned and not event.status.red:
                     self._unplanned[event.test] = self.plan.session
                 self._end_try(attempt, entry.at, event, None, "")
-            case Running():
+            case events.Running():
                 attempt.close_try(event.test)  # Its last world may have given it back.
                 attempt.running[event.step] = event.test
                 attempt.open_tries[event.test] = OpenTry(event.step, entry.at)
-            case Retried():
+            case events.Retried():
                 self._end_try(attempt, entry.at, event.judged, event.blame, event.reason)
                 self.retried.setdefault(event.judged.test, []).append(event)
-            case Widened(test):
+            case events.Widened(test):
                 self.widened.add(test)
                 attempt.close_try(test)
-            case Replanned(session, added, withdrawn):
+            case events.Replanned(session, added, withdrawn):
                 self.planned.update(dict.fromkeys(added, session))
                 for test in withdrawn:
                     self.planned.pop(test, None)
-            case PytestFound():
+            case events.PytestFound():
                 self.info = self.info._replace(judge=JudgeMode.PYTEST)
-            case Began():
+            case events.Began():
                 attempt.job_id, attempt.nodes = event.job_id, event.nodes
                 attempt.names, attempt.port = event.names, event.port
-            case Queued():
+            case events.Queued():
                 attempt.queued = event.seconds
-            case SlotsFound():
+            case events.SlotsFound():
                 attempt.slots = event.hosts
-            case GpusFound():
+            case events.GpusFound():
                 attempt.gpus = event.gpus
-            case StepBegan():
+            case events.StepBegan():
                 self.steps[event.step] = event
                 attempt.timeline.append(entry)
                 if not attempt.slots and event.role == self.info.judged_role:
                     attempt.slots = event.hosts
-            case NodePhase() if not attempt.conclusion:
-                if event.phase is StepPhase.ENDED:
+            case events.NodePhase() if not attempt.conclusion:
+                if event.phase is events.StepPhase.ENDED:
                     attempt.running.pop(event.step, None)
                 attempt.timeline.append(entry)
-            case JunitWanted():
+            case events.JunitWanted():
                 self._want_junit(event.path)
-            case Planned():
+            case events.Planned():
                 self._add_plan(attempt, event)
-            case Warned():
+            case events.Warned():
                 self.pytest_warnings.setdefault(event.text, event)
-            case Detailed():
+            case events.Detailed():
                 self._details.setdefault((event.step, event.test), {})[event.rank] = event
-            case SuiteProperty():
+            case events.SuiteProperty():
                 self.suite_properties[event] = None
-            case Problem():
+            case events.Problem():
                 self.problems.append(event)
-            case Notice(text, warning=True):
+            case events.Notice(text, warning=True):
                 self.warnings[text] = None
-            case Concluded():
+            case events.Concluded():
                 attempt.conclusion = attempt.conclusion or event
-            case Closed():
+            case events.Closed():
                 attempt.closed = event
 
     def localise_paths(self, far_tree: str) -> None:

@@ -5,6 +5,7 @@ from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from slurm_launch.core.outcome import Fault, Outcome, Status
+from slurm_launch.core.protocol import Caching, Summarising
 from slurm_launch.core.testlist import Waive
 
 
@@ -78,29 +79,6 @@ class JunitWanted(NamedTuple):
     """A pytest has started with --junitxml. That file is ours to write, even if no test is ever planned."""
 
     path: str
-
-
-class Summarising(NamedTuple):
-    """What pytest was asked to print, and to put in its JUnit file."""
-
-    verbosity: int = 0  # Each -v is 1, and each -q is -1.
-    report_chars: str = ""  # -r
-    durations: int | None = None  # --durations; 0 is all.
-    durations_min: float = 0.005
-    warnings: bool = True
-    junit_suite_name: str = "pytest"
-    junit_logging: str = "no"
-    junit_log_passing_tests: bool = True
-    junit_duration_report: str = "total"
-
-
-class Caching(NamedTuple):
-    """pytest's cache, whose record of failures is written once for all ranks."""
-
-    directory: str = ""  # Empty if pytest has no cache.
-    cleared: bool = False  # --cache-clear
-    stepwise: int = 0  # With --sw, the failure at which it stops: 1, or 2 with --sw-skip.
-    test_count: int | None = None  # What --sw has counted. None for a pytest before 8.4, which keeps only an id.
 
 
 class Planned(NamedTuple):

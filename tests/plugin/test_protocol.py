@@ -6,7 +6,6 @@ from slurm_launch.core import processes, protocol
 from slurm_launch.core.step import PytestSpec
 from slurm_launch.plugin import channel, stacks
 from slurm_launch.plugin.takeover import overrides
-from slurm_launch.rundir.events import Caching, Summarising
 from tests.supplies import CHECKOUT
 
 NODES = [
@@ -42,10 +41,12 @@ def test_the_plugin_takes_every_order_and_reads_only_their_fields():
 
 
 def test_the_settings_that_it_sends_are_the_records():
-    (reader,) = (node for node in NODES if getattr(node, "name", "") == "_read_settings")
-    keys = {key.value for key in reader.body[-1].value.keys if key} | set(overrides._JUNIT_SETTINGS)
-    assert keys | {"timeout", "coverage"} == set(protocol.Settings._fields) >= set(Summarising._fields)
-    assert protocol.CacheUse._fields == Caching._fields
+    def keys_of(function):
+        (found,) = (node for node in NODES if getattr(node, "name", "") == function)
+        return {key.value for key in found.body[-1].value.keys if key}
+
+    assert keys_of("_read_settings") | {"timeout", "coverage"} == set(protocol.Settings._fields)
+    assert keys_of("_summarising") | set(overrides._JUNIT_SETTINGS) == set(protocol.Summarising._fields)
 
 
 def test_both_sides_agree_on_the_spec_and_the_signal():

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from slurm_launch.core.outcome import Status
+from slurm_launch.core.protocol import Caching
 from slurm_launch.report.publish import publish
 from slurm_launch.report.pytest_cache import KEYS, LAST_FAILED, NODE_IDS, STEPWISE, merged_cache, write_caches
 from slurm_launch.results.verdict import decide
-from slurm_launch.rundir.events import Blame, Caching, Judged, Planned, Retried
+from slurm_launch.rundir.events import Blame, Judged, Planned, Retried
 from slurm_launch.rundir.paths import RunDir
 from tests.report.samples import WHOLE, failed, new_ledger, passed
 

@@ -1,9 +1,10 @@
 import pytest
 
 from slurm_launch.core.outcome import Status
+from slurm_launch.core.protocol import Summarising
 from slurm_launch.report.text import summary_text
 from slurm_launch.results.verdict import decide
-from slurm_launch.rundir.events import Judged, Planned, StepBegan, Summarising, Warned
+from slurm_launch.rundir.events import Judged, Planned, StepBegan, Warned
 from tests.report.samples import WHOLE, Watched, failed, new_ledger, passed
 
 VERDICTS = [

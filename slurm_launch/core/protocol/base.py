@@ -1,6 +1,7 @@
 """A message is one line of JSON, with the name of its class as `type`."""
 
 import json
+from collections.abc import Iterator
 
 from slurm_launch.core.codec import Record, decode, encode
 
@@ -42,9 +43,9 @@ class Lines:
         self.limit = limit
         self._rest = b""
 
-    def feed(self, data: bytes) -> list[bytes]:
-        """The lines that `data` completes."""
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """The lines that `data` completes. One of them may give the reader cause to raise the limit."""
         *lines, self._rest = (self._rest + data).split(b"\n")
+        yield from lines
         if len(self._rest) > self.limit:
             raise ProtocolError(f"a message is longer than {self.limit} bytes")
-        return lines

@@ -1,22 +1,38 @@
 """Messages about what pytest and its plugins would write or print, which the supervisor does once for all ranks."""
 
+from typing import NamedTuple
+
 from slurm_launch.core.codec import Record
 from slurm_launch.core.protocol.base import Message, PluginOrder
 
 
-class CacheUse(Record):
-    """How pytest uses its cache. The journal has the same fields, as `Caching`."""
+class Summarising(NamedTuple):
+    """What pytest was asked to print, and to put in its JUnit file. The journal has this record too, and the next."""
 
-    directory: str = ""
-    cleared: bool = False
-    stepwise: int = 0
-    test_count: int | None = None
+    verbosity: int = 0  # Each -v is 1, and each -q is -1.
+    report_chars: str = ""  # -r
+    durations: int | None = None  # --durations; 0 is all.
+    durations_min: float = 0.005
+    warnings: bool = True
+    junit_suite_name: str = "pytest"
+    junit_logging: str = "no"
+    junit_log_passing_tests: bool = True
+    junit_duration_report: str = "total"
+
+
+class Caching(NamedTuple):
+    """pytest's cache, whose record of failures is written once for all ranks."""
+
+    directory: str = ""  # Empty if pytest has no cache.
+    cleared: bool = False  # --cache-clear
+    stepwise: int = 0  # With --sw, the failure at which it stops: 1, or 2 with --sw-skip.
+    test_count: int | None = None  # What --sw has counted. None for a pytest before 8.4, which keeps only an id.
 
 
 class CacheWanted(Message):
     """--lf, --ff, --nf or --sw needs the cache. Answer with `CacheFile`."""
 
-    use: CacheUse
+    use: Caching
 
 
 class CacheFile(PluginOrder):
@@ -51,16 +67,8 @@ class Settings(Record):
     coverage: str = ""  # How coverage is measured, as JSON, which only the plugin's `combine` reads.
     timeout: float = 0.0  # pytest-timeout's, for a test with no marker.
     fail_on_flaky: bool = False
-    verbosity: int = 0
-    report_chars: str = ""
-    durations: int | None = None
-    durations_min: float = 0.005
-    warnings: bool = True
-    junit_suite_name: str = "pytest"
-    junit_logging: str = "no"
-    junit_log_passing_tests: bool = True
-    junit_duration_report: str = "total"
-    cache: CacheUse = CacheUse()
+    summarising: Summarising = Summarising()
+    caching: Caching = Caching()
 
 
 class TryDetails(Message):

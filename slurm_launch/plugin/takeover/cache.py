@@ -16,7 +16,7 @@ _READERS = ("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepw
 
 
 def cache_use(config: pytest.Config) -> dict[str, Any]:
-    """The protocol's `CacheUse`."""
+    """The protocol's `Caching`."""
     option = vars(config.option)
     if "cacheclear" not in option:  # -p no:cacheprovider
         return {}

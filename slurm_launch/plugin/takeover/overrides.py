@@ -22,6 +22,21 @@ def junit_path(option: Namespace) -> str:
     return str(os.path.abspath(os.path.expanduser(os.path.expandvars(path)))) if path else ""
 
 
+def _summarising(config: pytest.Config) -> dict[str, Any]:
+    option = vars(config.option)
+    verbosity, least_duration = option.get("verbose", 0), option.get("durations_min")
+    if least_duration is None:  # Since pytest 8.4, -vv shows all only if --durations-min is not given.
+        least_duration = 0.005 if verbosity < 2 else 0.0
+    return {
+        "verbosity": verbosity,
+        "report_chars": "" if option.get("reportchars", "fE") == "fE" else option["reportchars"],
+        "durations": option.get("durations"),
+        "durations_min": least_duration,
+        "warnings": not option.get("disable_warnings"),
+        **{name: config.getini(name) for name in _JUNIT_SETTINGS if option.get("xmlpath")},
+    }
+
+
 class OptionOverrides:
     """Reads and changes pytest's options before anything has acted on them."""
 
@@ -53,10 +68,6 @@ class OptionOverrides:
     def _read_settings(self, config: pytest.Config) -> dict[str, Any]:
         option = vars(config.option)
         cache = take_over_cache(config, self._channel, self._spec)
-        verbosity = option.get("verbose", 0)
-        least_duration = option.get("durations_min")
-        if least_duration is None:  # Since pytest 8.4, -vv shows all only if --durations-min is not given.
-            least_duration = 0.005 if verbosity < 2 else 0.0
         return {
             "maxfail": min(filter(None, (option["maxfail"], cache.get("stepwise"))), default=0),
             "max_suite_reruns": option.get("max_suite_reruns"),
@@ -69,13 +80,8 @@ class OptionOverrides:
             "rootdir": str(config.rootpath),
             "python": sys.executable,
             "fail_on_flaky": bool(option.get("fail_on_flaky")),
-            "verbosity": verbosity,
-            "report_chars": "" if option.get("reportchars", "fE") == "fE" else option["reportchars"],
-            "durations": option.get("durations"),
-            "durations_min": least_duration,
-            "warnings": not option.get("disable_warnings"),
-            "cache": cache,
-            **{name: config.getini(name) for name in _JUNIT_SETTINGS if option.get("xmlpath")},
+            "summarising": _summarising(config),
+            "caching": cache,
         }
 
     @pytest.hookimpl(trylast=True)
@@ -90,7 +96,7 @@ class OptionOverrides:
         if stepwise := config.pluginmanager.get_plugin("stepwiseplugin"):
             config.pluginmanager.unregister(stepwise)
             if counted := getattr(stepwise, "cached_info", None):
-                self.settings["cache"]["test_count"] = counted.last_test_count
+                self.settings["caching"]["test_count"] = counted.last_test_count
         # Not through --hypothesis-seed, which would import Hypothesis for a suite that does not use it.
         hypothesis: Any = sys.modules.get("hypothesis.core")
         if hypothesis and hypothesis.global_force_seed is None:

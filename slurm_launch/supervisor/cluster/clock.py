@@ -1,43 +1,23 @@
 """The one clock that measures every limit."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
+from slurm_launch.core.clock import RunningTime
 from slurm_launch.supervisor.tasks import Notifier
 
 NEVER = float("inf")
 _TICK = 0.1
-_LONGEST_GAP = 1.0  # Between two readings. A longer one means that this process stood still.
 
 
-class Clock:
-    """The supervisor's clock. It stands still while the job is suspended, and inside `stopped`."""
+class Clock(RunningTime):
+    """Lets tasks wait for a deadline in running time."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._last_reading = self._loop.time()
-        self._now = 0.0
-        self._stops = 0
+        super().__init__(self._loop.time)
         self._sleepers: dict[asyncio.Future[None], float] = {}
         self._loop.call_later(_TICK, self._tick)
-
-    def now(self) -> float:
-        reading = self._loop.time()
-        gap, self._last_reading = reading - self._last_reading, reading
-        if not self._stops and gap < _LONGEST_GAP:
-            self._now += gap
-        return self._now
-
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        self.now()
-        self._stops += 1
-        try:
-            yield
-        finally:
-            self.now()
-            self._stops -= 1
 
     def _tick(self) -> None:
         now = self.now()

@@ -1,21 +1,27 @@
 """Watches for what the cluster does to a job, so that no test is blamed for it."""
 
 import asyncio
+import re
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
 
 from slurm_launch.backends.base import JobPhase, JobStatus
-from slurm_launch.core.files import full_disk
+from slurm_launch.core.files import full_disk, tail
 from slurm_launch.core.outcome import LaunchError, as_launch_error
+from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.agents import NodeAgents
 from slurm_launch.supervisor.cluster.clock import NEVER
-from slurm_launch.supervisor.diagnosis.blame import ClusterState, cluster_fault
+from slurm_launch.supervisor.diagnosis.blame import ClusterState, StepEnd, cluster_fault, external_kill
+from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis, ranks_that_aborted
+from slurm_launch.supervisor.diagnosis.incident import Cause, Incident
 from slurm_launch.supervisor.steps.step import LiveSteps, Step
 from slurm_launch.supervisor.tasks import first_to_end, in_thread
 
 _SLURM_TIMEOUT = 3.0  # After SIGTERM, Slurm may allow only a few seconds for the report.
+_SRUN_TIMEOUT = 10.0
+_OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory")
 
 
 class ClusterWatcher:
@@ -103,6 +109,31 @@ class ClusterWatcher:
         state = state._replace(cancelled=cancelled, shared_disk=shared_disk)
         self._attempt.debug(f"the cluster: {state.describe()}")
         return state
+
+    async def examine(self, step: Step, incident: Incident, since: float) -> tuple[Diagnosis, ClusterState]:
+        """Gather all that the ranks and the cluster have to show. `since`: when the interrupted work began."""
+        evidence = await step.evidence(thorough=incident.cause in (Cause.TIMEOUT, Cause.GRACE_EXPIRED))
+        silent = [rank for rank in step.links if rank not in evidence.snapshots]
+        killed = incident.cause is Cause.CONNECTION_LOST or incident.code in KILLED_CODES
+        cluster = await self.inspect(bool(silent or step.signalled or killed), since, step.name, silent)
+        snapshots = {**evidence.snapshots, **self.agents.take_crash_snapshots(step)}
+        aborted, out_of_memory = bool(ranks_that_aborted(snapshots)), evidence.out_of_memory
+        if incident.cause is Cause.CONNECTION_LOST and not aborted and not cluster.dead:
+            # After MPI_Abort, srun exits with the abort's code. After a signal from outside, with that signal's.
+            await self._clock.until(lambda: step.launcher_status() is not None, step.changes, _SRUN_TIMEOUT)
+            if _OUT_OF_MEMORY.search(await in_thread(tail, self._attempt.run.step_log(step.name))):
+                out_of_memory = True
+        end = StepEnd(
+            step=step.name,
+            launcher_status=step.launcher_status(),
+            rank_killed=killed,
+            aborted=aborted,
+            out_of_memory=out_of_memory,
+            first_lost=step.name_of(next(iter(step.ends.lost))) if step.ends.lost else "",
+            first_signalled=step.signalled,
+        )
+        evidence = evidence._replace(snapshots=snapshots, out_of_memory=out_of_memory, external_kill=external_kill(end))
+        return Diagnosis(incident, evidence), cluster
 
     def _look_at_run_directory(self) -> tuple[bool, str]:
         return self._attempt.run.is_cancelled(), full_disk(self._attempt.run.path)

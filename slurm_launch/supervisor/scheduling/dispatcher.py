@@ -1,6 +1,6 @@
 """One handler for each thing that a world reports, and the orders that follow. No I/O happens here."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -72,6 +72,19 @@ class _Progress:
         self.uneven = False
 
 
+class _Starts:
+    """How the worlds of one kind have fared in collecting one session."""
+
+    def __init__(self) -> None:
+        self.any_collected = False
+        self.failures_in_a_row = 0
+        self.held_failure: Concluded | None = None  # That of a narrow world, perhaps for want of GPUs.
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.failures_in_a_row >= MAX_FAILED_STARTS
+
+
 def _limits(attempt: Attempt) -> WorldLimits:
     """Each service, and each image's container, has one of the steps that the site allows."""
     spec, allocation = attempt.spec, attempt.allocation
@@ -97,9 +110,7 @@ class Dispatcher:
         self._service_nodes = service_nodes
         self._changed = changed
         self._progress: dict[WorldId, _Progress] = {}
-        self._failed_starts: Counter[tuple[WorldKind, int]] = Counter()  # In a row, by session too.
-        self._has_collected: set[tuple[WorldKind, int]] = set()
-        self._held_failures: dict[tuple[WorldKind, int], Concluded] = {}  # Of narrow worlds, perhaps for want of GPUs.
+        self._starts: defaultdict[tuple[WorldKind, int], _Starts] = defaultdict(_Starts)
         self._unplanned_failure: Concluded | None = None  # A failed start, while no world has collected.
         self._excused_at: list[float] = []  # When the cluster was blamed for a failure outside any test.
         self._lacked: Counter[str] = Counter()
@@ -117,7 +128,7 @@ class Dispatcher:
             return False
         if self._any_finished_cleanly or self.suite.maxfail_reached:
             return True
-        has_given_up = max(self._failed_starts.values(), default=0) >= MAX_FAILED_STARTS
+        has_given_up = any(starts.is_hopeless for starts in self._starts.values())
         return self.is_red and (has_given_up or not self.plan.runs_a_script)
 
     @property
@@ -219,17 +230,14 @@ class Dispatcher:
         if not self.plan.sessions:
             self._on_first_plan(listing)
         positions = self.plan.add(session, listing)
-        self._progress[world] = _Progress(session, positions, self.plan.sessions[session].is_incomplete(listing))
-        start = (world.kind, session)
-        self._has_collected.add(start)
-        if failure := self._held_failures.pop(start, None):
-            self._record_problem(failure)
-        if not self._progress[world].incomplete:
-            del self._failed_starts[start]
-        else:
-            self._failed_starts[start] += 1
-            if self._failed_starts[start] >= MAX_FAILED_STARTS:
-                self.plan.stop_collecting(world.kind, session)
+        incomplete, starts = self.plan.sessions[session].is_incomplete(listing), self._starts[world.kind, session]
+        self._progress[world] = _Progress(session, positions, incomplete)
+        if starts.held_failure:
+            self._record_problem(starts.held_failure)
+        starts.any_collected, starts.held_failure = True, None
+        starts.failures_in_a_row = starts.failures_in_a_row + 1 if incomplete else 0
+        if starts.is_hopeless:
+            self.plan.stop_collecting(world.kind, session)
         self.scheduler.move(world, WorldState.WAITING, self._now())
         self._changed()
 
@@ -246,26 +254,27 @@ class Dispatcher:
     def on_failed_start(self, world: WorldId, session: int, failure: Concluded) -> None:
         """The world could not collect, through no fault of the cluster's. The run is red, but others may do better."""
         self.on_draining(world)
-        start = (world.kind, session)
-        may_lack_gpus = world.narrow and start not in self._has_collected
+        starts = self._starts[world.kind, session]
+        may_lack_gpus = world.narrow and not starts.any_collected
         if session == len(self.plan.sessions) and (session or not may_lack_gpus):
             self._unplanned_failure = self._unplanned_failure or failure
             others = self.scheduler.in_state(WorldState.STARTING, WorldState.COLLECTING)
             if session or all(other.narrow for other in others):
                 raise EndAttempt(self._unplanned_failure, explained=True)
             return
-        self._failed_starts[start] += 1
+        starts.failures_in_a_row += 1
         if may_lack_gpus:
-            self._held_failures.setdefault(start, failure)
-        elif self._failed_starts[start] == 1:
+            starts.held_failure = starts.held_failure or failure
+        elif starts.failures_in_a_row == 1:
             self._record_problem(failure)
-        is_hopeless = self._failed_starts[start] >= MAX_FAILED_STARTS and not self.scheduler.takers(world.kind)
-        if is_hopeless and self.plan.sessions:
+        if starts.is_hopeless and self.plan.sessions and not self.scheduler.takers(world.kind):
             self._give_up_on(world.kind, session)
 
     def _give_up_on(self, kind: WorldKind, session: int) -> None:
         """If no narrow world of this kind has ever started, its tests may yet run in a wide one."""
-        if failure := self._held_failures.pop((kind, session), None):
+        starts = self._starts[kind, session]
+        if failure := starts.held_failure:
+            starts.held_failure = None
             self._attempt.warn(f"worlds that see only some GPUs cannot start, so tests get all: {failure.reason}")
             for case in self.suite.waiting(kind, session):
                 if not case.sized_by_user:

@@ -41,6 +41,10 @@ class WorldKind(NamedTuple):
     alone: bool = False  # It has no neighbour: it holds every slot of its machines.
     wide: bool = False  # It is alone, and its ranks see all GPUs of their machines.
 
+    def is_confined(self, side_by_side: bool) -> bool:
+        """Whether it is kept to its slots. An ordinary world that runs alone may use all CPUs and GPUs."""
+        return side_by_side or not self.shape.is_plain
+
     def widened(self) -> "WorldKind":
         return self._replace(shape=self.shape._replace(slots=1, gpus=0), alone=True, wide=True)
 

@@ -253,8 +253,7 @@ class Scheduler:
         return world
 
     def _add(self, kind: WorldKind, place: Place) -> WorldId:
-        confined = not (self.one_at_a_time and kind.shape.is_plain)
-        narrow = confined and self.layout.is_narrow(kind, place)
+        narrow = kind.is_confined(not self.one_at_a_time) and self.layout.is_narrow(kind, place)
         world = WorldId(next(self._numbers), kind, place, self._worker_number(place), narrow)
         self._states[world] = WorldState.SPARE
         return world

@@ -14,7 +14,6 @@ from slurm_launch.rundir.events import Concluded, Finding, Notice
 from slurm_launch.rundir.spec import Readiness, Role
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.clock import NEVER
-from slurm_launch.supervisor.cluster.evidence import examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import FailedTry, ending_without_tests
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
@@ -92,7 +91,7 @@ class Services:
         incident, fate = Incident(Cause.CONNECTION_LOST, Stage.TESTING, rank), "was killed with its parent"
         if exited := step.ends.exits.get(rank):
             incident, fate = incident._replace(cause=Cause.EXITED, code=exited.code), describe_exit(exited.code)
-        diagnosis, cluster = await examine(self._attempt, self._watcher, step, incident, NEVER)
+        diagnosis, cluster = await self._watcher.examine(step, incident, NEVER)
         if ending := ending_without_tests(
             cluster, FailedTry(self._attempt.allocation.nodes, diagnosis.evidence.external_kill)
         ):

@@ -36,9 +36,7 @@ class StepLauncher:
             raise UsageError(f"cannot run {error.filename} on {os.uname().nodename}: it is not on PATH") from None
 
     def _is_confined(self, request: StepRequest) -> bool:
-        """An ordinary world that runs alone may use all of the role's CPUs and GPUs."""
-        world = request.world
-        return bool(world and (self._attempt.options.side_by_side or not world.kind.shape.is_plain))
+        return bool(request.world and request.world.kind.is_confined(self._attempt.options.side_by_side))
 
     def _neighbourly_env(self, request: StepRequest) -> dict[str, str]:
         """The variables by which suites already keep their ports apart."""
@@ -60,9 +58,8 @@ class StepLauncher:
         env = {"PYTHONHASHSEED": str(info.hash_seed), "PYTHONUNBUFFERED": "1"}
         world = request.world if self._is_confined(request) else None
         if world and (cpus := options.cpus_per_task or allocation.cpus_per_task):
-            env["SLURM_CPUS_PER_TASK"] = str(
-                cpus * len(world.place.ranks[0])
-            )  # srun was not told, since we bind the ranks.
+            # srun was not told, since we bind the ranks.
+            env["SLURM_CPUS_PER_TASK"] = str(cpus * len(world.place.ranks[0]))
         return StepSpec(
             name=name,
             job_key=f"{info.id.rpartition('-')[2]}-{attempt.name}",
@@ -81,7 +78,7 @@ class StepLauncher:
             barrier=str(run.barriers / name),
             pytest=self._pytest_spec(request) if request.purpose in (Purpose.PYTEST, Purpose.UNDECIDED) else None,
             stack_hook=str(run.stack_hook) if request.purpose in (Purpose.COMMAND, Purpose.UNDECIDED) else "",
-            shares=self.placement.shares(role, world, request.pool, allocation.one_machine, allocation.gpus_per_task),
+            shares=self.placement.shares(role, world, request.layout),
             node_check=attempt.options.node_check or "",
             artifacts=attempt.options.artifacts,
             artifacts_dir=str(run.artifacts),

@@ -1,11 +1,11 @@
 """Where the ranks of each role go, what part of a node they get, and how other roles find them."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from slurm_launch.core.step import Share
 from slurm_launch.rundir.spec import Role, Spec
+from slurm_launch.supervisor.scheduling.layout import Layout, Slots
 from slurm_launch.supervisor.scheduling.slots import WorldId
 
 
@@ -38,33 +38,19 @@ class Placement:
         wanted = role.options.gpus_per_node
         return int(wanted.rpartition(":")[2]) if wanted and role.first_gpus and self._addresses else 0
 
-    def shares(
-        self, role: Role, world: WorldId | None, pool: Sequence[str], one_machine: bool, gpus_per_task: bool
-    ) -> tuple[Share, ...]:
+    def shares(self, role: Role, world: WorldId | None, layout: Layout | None) -> tuple[Share, ...]:
         """`world` is None for a step that is not kept to a part of the role's CPUs and GPUs."""
         gpu_count = self.own_gpus(role)
         first_gpus = {node: role.first_gpus[self._positions[node]] for node in self.nodes_of(role)} if gpu_count else {}
-        if not world or world.kind.wide:
+        if not (world and layout) or world.kind.wide:
             return tuple(Share(node, first, gpu_count) for node, first in first_gpus.items())
-        slot_counts: Counter[str] = Counter()
-        index_on_machine = []
-        for machine in ("" if one_machine else node for node in pool):
-            index_on_machine.append(slot_counts[machine])
-            slot_counts[machine] += 1
-        by_node: dict[str, list[tuple[int, ...]]] = {}
+        by_node: dict[str, list[Slots]] = {}
         for slots in world.place.ranks:
-            by_node.setdefault(pool[slots[0]], []).append(tuple(index_on_machine[slot] for slot in slots))
-        shape = world.kind.shape
-        own_gpus = gpus_per_task or not shape.is_plain
-        return tuple(
-            Share(
-                node,
-                first_gpus.get(node, 0),
-                gpu_count,
-                tuple(ranks),
-                slot_counts["" if one_machine else node],
-                own_gpus,
-                shape.gpus,
-            )
-            for node, ranks in by_node.items()
-        )
+            by_node.setdefault(layout.hosts[slots[0]], []).append(slots)
+        shape, shares = world.kind.shape, []
+        own_gpus = layout.gpus_per_task or not shape.is_plain
+        for node, ranks in by_node.items():
+            beside = layout.slots_on[layout.machines[ranks[0][0]]]
+            places = tuple(tuple(map(beside.index, slots)) for slots in ranks)
+            shares.append(Share(node, first_gpus.get(node, 0), gpu_count, places, len(beside), own_gpus, shape.gpus))
+        return tuple(shares)

@@ -13,6 +13,8 @@ from slurm_launch.core.run_options import RoleOptions
 from slurm_launch.rundir.events import NodePhase, StepBegan, StepPhase
 from slurm_launch.rundir.spec import Role
 from slurm_launch.supervisor.attempt import Attempt
+from slurm_launch.supervisor.diagnosis.diagnosis import Evidence
+from slurm_launch.supervisor.scheduling.layout import Layout
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.steps.port import Peer
 from slurm_launch.supervisor.tasks import Notifier
@@ -40,7 +42,7 @@ class StepRequest(NamedTuple):
     role: Role
     hosts: tuple[str, ...] | None = None  # The node of each rank. None takes the role's own place.
     world: WorldId | None = None  # For a world that we place ourselves,
-    pool: tuple[str, ...] = ()  # and the node of every slot.
+    layout: Layout | None = None  # and the slots that it has some of.
     first: bool = False  # The attempt's first world.
     mpi_of_one: bool = False  # As in its `Shape`.
     prestarted: bool = False  # Its pytest waits for `Proceed` before any of the user's code,
@@ -207,7 +209,7 @@ class Step:
                 self.inbox.append((rank, message))
         self.changes.notify()
 
-    async def dump(self, thorough: bool) -> dict[int, protocol.Snapshot]:
+    async def evidence(self, thorough: bool) -> Evidence:
         """Where each rank is, or was when it exited. A rank that is lost or silent is left out."""
         async with self._dumping:
             self._dumps = {}
@@ -220,7 +222,12 @@ class Step:
                 return not pending
 
             await self._attempt.clock.until(all_answered, self.changes, _THOROUGH_DUMP if thorough else _QUICK_DUMP)
-            return self._dumps | {rank: exited.snapshot for rank, exited in self.ends.exits.items()}
+        exits = self.ends.exits
+        snapshots = self._dumps | {rank: exited.snapshot for rank, exited in exits.items()}
+        codes = {rank: exited.code for rank, exited in exits.items()}
+        return Evidence(
+            self.hosts, self.command_ranks, snapshots, codes, any(end.out_of_memory for end in exits.values())
+        )
 
     def end_launchers(self) -> None:
         """SIGTERM makes srun kill its tasks. SIGKILL would leave them running."""

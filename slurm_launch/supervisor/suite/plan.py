@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.protocol import Item, Settings
 from slurm_launch.core.run_options import RunOptions
-from slurm_launch.rundir.events import Caching, Planned, Replanned, Summarising, Widened
+from slurm_launch.rundir.events import Planned, Replanned, Widened
 from slurm_launch.rundir.spec import names_pytest
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.scheduling.layout import Layout, Shape, WorldKind
@@ -37,7 +37,7 @@ class Plan:
 
     def _seeing_all_gpus(self, kind: WorldKind) -> WorldKind:
         place = self._layout.place(kind, range(len(self._layout)))
-        is_confined = self._attempt.options.side_by_side or not kind.shape.is_plain
+        is_confined = kind.is_confined(self._attempt.options.side_by_side)
         return kind.widened() if place and is_confined and self._layout.is_narrow(kind, place) else kind
 
     def add(self, session: int, listing: Listing) -> dict[str, int]:
@@ -172,6 +172,6 @@ def _planned(tests: tuple[str, ...], settings: Settings, session: int, cut_from:
         session=session,
         rootdir=settings.rootdir,
         fail_on_flaky=settings.fail_on_flaky,
-        summarising=Summarising(*(getattr(settings, name) for name in Summarising._fields)),
-        caching=Caching(**vars(settings.cache)),
+        summarising=settings.summarising,
+        caching=settings.caching,
     )

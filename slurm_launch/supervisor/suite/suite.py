@@ -326,7 +326,7 @@ class Suite:
             agenda.ran.clear()
 
     def forget(self, world: WorldId) -> None:
-        self.retire(world)
+        """It has retired, and is now gone."""
         self._agendas.pop(world, None)
 
     def _give_back(self, assignments: deque[Assignment]) -> None:

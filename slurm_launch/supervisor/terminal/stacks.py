@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from slurm_launch.core import protocol
 from slurm_launch.report.text import findings_text
 from slurm_launch.supervisor.attempt import Attempt
-from slurm_launch.supervisor.cluster.evidence import evidence_of
 from slurm_launch.supervisor.diagnosis.stacks import Stacks
 from slurm_launch.supervisor.steps.port import Peer
 from slurm_launch.supervisor.steps.step import Step
@@ -25,7 +24,7 @@ async def send_stacks(attempt: Attempt, steps: Iterable[Step], peer: Peer) -> No
 
 async def _describe(attempt: Attempt, step: Step) -> list[str]:
     test = attempt.ledger.last.running.get(step.name) if attempt.ledger.last else None
-    evidence = await evidence_of(step, thorough=True)
+    evidence = await step.evidence(thorough=True)
     stacks = Stacks(range(len(step.hosts)), evidence.snapshots, evidence.codes, step.hosts)
     heading = f"step {step.name}, in {test}" if test else f"step {step.name}"
     summary = "; ".join(filter(None, (heading, stacks.odd_one(), stacks.native_calls())))

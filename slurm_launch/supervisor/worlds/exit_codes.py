@@ -8,7 +8,6 @@ from slurm_launch.core.outcome import Outcome
 from slurm_launch.core.run_options import RunOptions
 from slurm_launch.rundir.events import Concluded, Finding
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
-from slurm_launch.supervisor.cluster.evidence import examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import FailedTry, ending_without_tests
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
@@ -45,7 +44,7 @@ async def judge_exit_codes(
         await steps.end(step)
         return None
     since = max(began, attempt.clock.now() - attempt.options.failure_grace - _DISTURBANCE_MEMORY)
-    diagnosis, cluster = await examine(attempt, watcher, step, incident, since)
+    diagnosis, cluster = await watcher.examine(step, incident, since)
     if ending := ending_without_tests(cluster, FailedTry(attempt.allocation.nodes, diagnosis.evidence.external_kill)):
         raise EndAttempt(ending)
     await services.end_attempt_if_any_ended()

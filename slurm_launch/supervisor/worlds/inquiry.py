@@ -6,7 +6,6 @@ from typing import NamedTuple
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.rundir.events import Blame, Concluded, Finding, Judged, Problem
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
-from slurm_launch.supervisor.cluster.evidence import evidence_of, examine
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import BlameDecision, ClusterState, cluster_fault, errors_in
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis
@@ -106,7 +105,7 @@ class Inquiry:
     async def handle_incident(self, incident: Incident) -> None:
         """Find out why the world cannot go on, and report that against a test or against the run."""
         self._attempt.debug(f"{self._step.name}: ending, after {incident.cause.name} {incident.stage.value}")
-        diagnosis, cluster = await examine(self._attempt, self._watcher, self._step, incident, self._since)
+        diagnosis, cluster = await self._watcher.examine(self._step, incident, self._since)
         await self._prefer_a_dead_service(cluster)
         if incident.test and incident.cause is not Cause.INTERRUPTED:
             self._on_incident_in(incident.test, diagnosis, cluster)
@@ -167,7 +166,7 @@ class Inquiry:
         seen = LastSeen(incident.stage, test.case.id if test else "")
         if conclusion.outcome is Outcome.FAILED:  # A service has ended, and the running test fails with it.
             return seen
-        diagnosis = Diagnosis(incident, await evidence_of(self._step, thorough=False))
+        diagnosis = Diagnosis(incident, await self._step.evidence(thorough=False))
         if test and not test.failed and conclusion.outcome is Outcome.TIME_LIMIT:
             self._dispatcher.on_cut_off(self._world, test.assignment, diagnosis.verdict(test, self._step.name))
             return seen

@@ -7,7 +7,7 @@ from functools import partial
 from slurm_launch.core import protocol
 from slurm_launch.core.files import write_once
 from slurm_launch.report.pytest_cache import merged_cache
-from slurm_launch.rundir.events import Caching, Detailed, JunitWanted, SuiteProperty, Warned
+from slurm_launch.rundir.events import Detailed, JunitWanted, SuiteProperty, Warned
 from slurm_launch.rundir.rank_files import RankFiles
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.steps.step import Step
@@ -34,7 +34,7 @@ class Outputs:
                 self._junit_paths.add(junit_path)
                 self._attempt.record(JunitWanted(junit_path))
             case protocol.CacheWanted(use):
-                step.send(protocol.CacheFile(await self._cache_file(session, Caching(**vars(use)))), [rank])
+                step.send(protocol.CacheFile(await self._cache_file(session, use)), [rank])
             case protocol.RecordsWanted():
                 files = RankFiles(self._attempt.run, session)
                 if session not in self._recording_sessions:
@@ -53,7 +53,7 @@ class Outputs:
                     self._warnings.add(key)
                     self._attempt.record(Warned(text, test, step.name_of(rank)))
 
-    async def _cache_file(self, session: int, caching: Caching) -> str:
+    async def _cache_file(self, session: int, caching: protocol.Caching) -> str:
         """Whoever asks first fixes it for all steps and attempts, so that they all select the same tests."""
         path = self._attempt.run.cache_snapshot(session)
         if session not in self._cached_sessions:

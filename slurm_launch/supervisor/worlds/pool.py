@@ -21,7 +21,7 @@ from slurm_launch.supervisor.terminal.debugger import Debugger
 from slurm_launch.supervisor.worlds.inquiry import LastSeen
 from slurm_launch.supervisor.worlds.outputs import Outputs
 from slurm_launch.supervisor.worlds.world import World, WorldContext
-from slurm_launch.supervisor.worlds.wrap_up import wrap_up
+from slurm_launch.supervisor.worlds.wrap_up import WrapUp
 
 _FIRST_SPARE_AFTER = 0.5  # A suite that is over by then needs none.
 _RECONSIDER_AFTER = 0.5  # While all worlds are in long tests, no event asks for another.
@@ -92,7 +92,7 @@ class Pool:
         self._worlds.clear()
         await self._steps.end_all(Purpose.PYTEST, Purpose.UNDECIDED)
         settings, node = self._dispatcher.plan.settings, self._dispatcher.scheduler.layout.hosts[0]
-        await wrap_up(self._attempt, self._steps, self._watcher, settings, node, conclusion)
+        await WrapUp(self._attempt, self._steps, self._watcher, settings, node, conclusion).run()
 
     async def _layout(self, first_step: Step | None) -> Layout:
         attempt, placement, role = self._attempt, self._steps.launcher.placement, self._attempt.spec.judged
@@ -170,7 +170,7 @@ class Pool:
         request = request._replace(preload=dispatcher.preload if early else (), mpi_of_one=world.kind.shape.mpi_of_one)
         if world.kind.shape.ranks < len(layout) or not world.kind.shape.is_plain or world.kind.wide:
             hosts = tuple(layout.hosts[own[0]] for own in world.place.ranks)
-            request = request._replace(hosts=hosts, world=world, pool=layout.hosts)
+            request = request._replace(hosts=hosts, world=world, layout=layout)
             if side_by_side and layout.shares_gpus and not world.kind.shape.gpus:
                 self._attempt.warn("a node has fewer GPUs than ranks, so worlds share GPUs")
         return request

@@ -34,29 +34,9 @@ class TaskResult(NamedTuple):
     failure: str  # Empty if it succeeded.
 
 
-async def wrap_up(
-    attempt: Attempt,
-    steps: StepManager,
-    watcher: ClusterWatcher,
-    sessions: Sequence[Settings],
-    node: str,
-    conclusion: Concluded,
-) -> None:
-    """Call this once all worlds are gone. `conclusion` is how the attempt is about to end."""
-    if not sessions:
-        return
-    tasks = _Tasks(attempt, steps, watcher, sessions, node, conclusion)
-    await tasks.combine_coverage()
-    recorded = await in_thread(RankFiles.of_all_sessions, attempt.run)
-    recorded = {session: files for session, files in recorded.items() if session < len(sessions)}
-    for session, files in recorded.items():
-        await tasks.settle_snapshots(session, files)
-    # Last, since the others may turn the run red.
-    for session, files in recorded.items():
-        await tasks.replay_reports(session, files)
+class WrapUp:
+    """The pool makes one once all worlds are gone. `conclusion` is how the attempt is about to end."""
 
-
-class _Tasks:
     def __init__(
         self,
         attempt: Attempt,
@@ -73,10 +53,22 @@ class _Tasks:
         self._node = node
         self._conclusion = conclusion
 
+    async def run(self) -> None:
+        if not self._sessions:
+            return
+        await self._combine_coverage()
+        recorded = await in_thread(RankFiles.of_all_sessions, self._attempt.run)
+        recorded = {session: files for session, files in recorded.items() if session < len(self._sessions)}
+        for session, files in recorded.items():
+            await self._settle_snapshots(session, files)
+        # Last, since the others may turn the run red.
+        for session, files in recorded.items():
+            await self._replay_reports(session, files)
+
     def _verdict_on(self, session: int) -> Verdict:
         return part_for_sessions(decide(self._attempt.ledger.as_concluded(self._conclusion)), {session})
 
-    async def combine_coverage(self) -> None:
+    async def _combine_coverage(self) -> None:
         run = self._attempt.run
         jobs = {settings.coverage: session for session, settings in enumerate(self._sessions) if settings.coverage}
         measured = await in_thread(listing, run.coverage)
@@ -85,9 +77,9 @@ class _Tasks:
         for wanted, session in jobs.items():
             job = {"directory": str(run.coverage), "node_root": self._steps.launcher.node_root, **json.loads(wanted)}
             job["failed"] = bool(self._verdict_on(session).failures)
-            self._record_check("coverage", await self._run("coverage", session, job))
+            self._record_check("coverage", await self._run_task("coverage", session, job))
 
-    async def settle_snapshots(self, session: int, files: RankFiles) -> None:
+    async def _settle_snapshots(self, session: int, files: RankFiles) -> None:
         if not await in_thread(lambda: files.paths(Kind.SNAPSHOT_UPDATES) or files.paths(Kind.UNUSED_SNAPSHOTS)):
             return
         verdict = self._verdict_on(session)
@@ -97,7 +89,7 @@ class _Tasks:
             "failed": bool(verdict.failures or verdict.problems),
             "tests_run": len({judged.node_id or judged.test for judged in tried}),
         }
-        self._record_check("snapshots", await self._run("snapshots", session, job))
+        self._record_check("snapshots", await self._run_task("snapshots", session, job))
 
     def _record_check(self, task: str, result: TaskResult) -> None:
         if result.failure:
@@ -106,7 +98,7 @@ class _Tasks:
         elif result.output:
             self._attempt.record(Notice(f"{task} of all ranks:\n{result.output}"))
 
-    async def replay_reports(self, session: int, files: RankFiles) -> None:
+    async def _replay_reports(self, session: int, files: RankFiles) -> None:
         reporters = await in_thread(_reporters, files)
         if reporters is None:
             return
@@ -118,7 +110,7 @@ class _Tasks:
             "status": _pytest_status(verdict.outcome),
             "seconds": verdict.seconds,
         }
-        result = await self._run("reports", session, job)
+        result = await self._run_task("reports", session, job)
         if result.failure:
             self._attempt.warn(
                 f"other plugins' reports lack the verdicts of all ranks: {result.failure}\n{result.output[-2000:]}"
@@ -126,7 +118,7 @@ class _Tasks:
         else:
             await in_thread(files.remove, Kind.WRITTEN)
 
-    async def _run(self, task: str, session: int, job: dict[str, Any]) -> TaskResult:
+    async def _run_task(self, task: str, session: int, job: dict[str, Any]) -> TaskResult:
         attempt, steps, run = self._attempt, self._steps, self._attempt.run
         job_file = run.private / f"{task}-{attempt.name}-{session}.json"
         await in_thread(write_atomically, job_file, json.dumps(job).encode())

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from slurm_launch.client.display import rank_output
+from slurm_launch.core.protocol import Summarising
 from slurm_launch.rundir.events import (
     Blame,
     NodePhase,
@@ -13,7 +14,6 @@ from slurm_launch.rundir.events import (
     Running,
     StepBegan,
     StepPhase,
-    Summarising,
     Widened,
 )
 from slurm_launch.rundir.journal import Entry

@@ -10,8 +10,7 @@ from unittest import mock
 
 from benchmarks.measuring import SMALL, allocate, medians, scaled, timed
 from slurm_launch.node.identity import Identity
-from slurm_launch.rank.barrier import Barrier
-from slurm_launch.rank.markers import MarkerDirectory
+from slurm_launch.rank.barrier import Barrier, MarkerDirectory
 from tests.site import TWO_BY_TWO
 from tests.supplies import CHECKOUT
 

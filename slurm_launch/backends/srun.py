@@ -5,8 +5,7 @@ import subprocess
 from collections.abc import Mapping
 
 from slurm_launch.backends.base import JobStatus, LaunchRequest, ListenOn, spawn
-from slurm_launch.backends.job_record import read_record
-from slurm_launch.backends.site_config import port_range, read_site_config
+from slurm_launch.backends.scontrol import port_range, read_record, read_site_config
 from slurm_launch.backends.slurm_commands import CommandQueries, trace
 from slurm_launch.core.environment import (
     NAMED_SUPERVISOR,

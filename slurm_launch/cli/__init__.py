@@ -10,8 +10,7 @@ from typing import NoReturn
 
 from slurm_launch import __version__
 from slurm_launch.cli.commands import COMMANDS, overview
-from slurm_launch.core.logged_error import log_line
-from slurm_launch.core.outcome import LaunchError, Outcome, UsageError, as_launch_error
+from slurm_launch.core.outcome import LaunchError, Outcome, UsageError, as_launch_error, log_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slurm_launch.backends.site_config import SiteConfig, read_site_config
+from slurm_launch.backends.scontrol import SiteConfig, read_site_config
 from slurm_launch.backends.slurm_commands import call
 from slurm_launch.backends.srun import MPI_PLUGINS
 from slurm_launch.core.codec import decode

@@ -1,5 +1,6 @@
 """How a run and a test can end, and the error that ends a run early."""
 
+import re
 from enum import Enum
 
 
@@ -81,3 +82,17 @@ def as_launch_error(error: LaunchError | OSError) -> LaunchError:
     wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
     outcome = Outcome.USAGE_ERROR if isinstance(error, wrong_path) else Outcome.INFRASTRUCTURE
     return LaunchError(outcome, f"cannot use {error.filename or 'a file'}: {error.strerror or error}")
+
+
+def log_line(error: LaunchError) -> str:
+    """For a process that has no connection to report an error on. The line has the error's kind as data."""
+    return f"slurm-launch ({error.outcome.label}, {error.fault.value}): {error}"
+
+
+def last_logged_error(log: str) -> LaunchError | None:
+    """Its message is only the first line of what was logged."""
+    outcomes, faults = {outcome.label: outcome for outcome in Outcome}, {fault.value: fault for fault in Fault}
+    for outcome, fault, text in reversed(re.findall(r"^slurm-launch \(([\w-]+), (\w+)\): (.*)", log, re.MULTILINE)):
+        if outcome in outcomes and fault in faults:
+            return LaunchError(outcomes[outcome], text, faults[fault])
+    return None

@@ -17,6 +17,8 @@ _STAT_STATE, _STAT_PARENT, _STAT_GROUP, _STAT_THREADS, _STAT_START_TIME = 0, 1, 
 STACK_SIGNAL = signal.SIGRTMAX - 7
 # The exit codes of a process that SIGTERM or SIGKILL has ended, as Python and as a shell give them.
 KILLED_CODES = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
+# By the controller's name in /proc/self/cgroup: where cgroup v1 and v2 count their kills.
+_OOM_COUNTERS = {"memory": "/sys/fs/cgroup/memory{}/memory.oom_control", "": "/sys/fs/cgroup{}/memory.events"}
 
 
 def _prctl(option: int, value: int) -> None:
@@ -157,3 +159,14 @@ def describe_exit(code: int) -> str:
         return f"was killed by {names.get(-code, f'signal {-code}')}"
     through_shell = f" (a shell's word for {names[code - 128]})" if code - 128 in names else ""
     return f"exited with status {code}{through_shell}"
+
+
+def oom_kills() -> int:
+    """How many processes of this cgroup the kernel has killed for memory. 0 if that cannot be read."""
+    with suppress(OSError), open("/proc/self/cgroup", "rb") as groups:
+        for group in groups:
+            _, controller, path = group.decode().rstrip("\n").split(":", 2)
+            if controller in _OOM_COUNTERS:
+                with open(_OOM_COUNTERS[controller].format(path), "rb") as counters:
+                    return sum(int(row.split()[1]) for row in counters if row.startswith(b"oom_kill "))
+    return 0

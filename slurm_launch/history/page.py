@@ -9,9 +9,9 @@ from slurm_launch.history.findings import HOUR, Findings
 from slurm_launch.history.records import Run
 from slurm_launch.history.trends import TestRecord, Trend
 from slurm_launch.report import grid, timeline
-from slurm_launch.report.chart import bars, outline
 from slurm_launch.report.html import STYLE
 from slurm_launch.report.markup import Markup, box, label, legend, page, tag
+from slurm_launch.report.timeline import bars, outline
 from slurm_launch.report.usage import PHASES
 
 # These bound the page's size, whatever the history's.

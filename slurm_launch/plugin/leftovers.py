@@ -1,4 +1,4 @@
-"""What a test has left behind in PyTorch: an unmatched collective, a CUDA error, GPU memory.
+"""What a test has left behind: an MPI message, an unmatched collective of torch's, a CUDA error, GPU memory.
 
 Nothing here imports or starts a library, and a test's mock of one is taken for its absence.
 """
@@ -12,11 +12,12 @@ import time
 import traceback
 import weakref
 import zlib
+from array import array
 from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .channel import real
+from .channel import Channel, live_mpi, real
 
 _MUCH = 0.1  # Of a GPU's memory.
 _RANK = os.environ.get("SLURM_LAUNCH_RANK")
@@ -184,3 +185,31 @@ def kept_gpu_bytes() -> int:
         if cuda := _started_cuda():
             return max(_memory.kept(cuda, device) for device in _devices_in_use(cuda))
     return 0
+
+
+class MessageProbe:
+    """Looks for an MPI message that nobody has received. All ranks call it together, once each has left the test."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._private: Any = None  # A communicator on which no test's unmatched collective can meet ours.
+        self._mine, self._anyones = array("i", [0]), array("i", [0])
+
+    def finds_one(self, after_a_test: bool) -> bool:
+        """No rank returns before all have looked, so a message of the next test is never taken for a leftover."""
+        mpi = live_mpi()
+        if self._private is None:
+            self._mpi, self._world = mpi, mpi.COMM_WORLD
+            self._private = self._world.Dup()
+        if not after_a_test:
+            return False
+        status = self._mpi.Status()
+        # The first call may only bring the message in.
+        self._mine[0] = self._world.Iprobe(status=status) or self._world.Iprobe(status=status)
+        request = self._private.Iallreduce(self._mine, self._anyones, self._mpi.MAX)
+        while not request.Test():
+            real.sched_yield()  # The other ranks' parents may need this core to pass on their orders.
+        if self._anyones[0]:
+            what = f"from rank {status.source} with tag {status.tag}" if self._mine[0] else ""
+            self._channel.send("ProbeFoundMessage", what=what)
+        return bool(self._anyones[0])

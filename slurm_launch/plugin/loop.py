@@ -10,9 +10,8 @@ from .channel import Channel, CurrentTry, HookWrapper, Order, RankSpec, clip, mp
 from .collection import CollectedItems
 from .debugger import RemotePdb, Terminal
 from .leaks import LeakWatch
-from .leftovers import collective_counts
+from .leftovers import MessageProbe, collective_counts
 from .preload import ImportWatch, preload
-from .probe import MessageProbe
 from .reporter import Reporter
 from .shapes import ShapeReader
 from .stacks import StackFile

@@ -14,8 +14,7 @@ from slurm_launch.core.outcome import InstallError, LaunchError, UsageError, as_
 from slurm_launch.core.processes import restore_signals
 from slurm_launch.node.identity import Identity
 from slurm_launch.node.install.lookup import InstallSite, activate, ensure_installed
-from slurm_launch.rank.barrier import Aborted, Barrier
-from slurm_launch.rank.markers import MarkerDirectory, RankPhase
+from slurm_launch.rank.barrier import Aborted, Barrier, MarkerDirectory, RankPhase
 
 
 def say(text: str) -> None:

@@ -18,7 +18,6 @@ from slurm_launch.node.identity import identify
 from slurm_launch.node.shares import bind_cpus
 from slurm_launch.node.uplink import LocalListener, SupervisorLost, Uplink, agent_socket_name
 from slurm_launch.rank.child import ChildSetup, start_rank
-from slurm_launch.rank.memory import oom_kills
 
 _HEARTBEAT_INTERVAL = 15.0
 _SEVERAL_AT_ONCE = (
@@ -50,7 +49,7 @@ class Parent:
         self._unfinished = b""
         self._child = 0
         self._childless = False
-        self._oom_kills = oom_kills()
+        self._oom_kills = processes.oom_kills()
         hello = protocol.Hello(
             step.token,
             step.name,
@@ -179,7 +178,7 @@ class Parent:
                 self._drain()
                 code = os.waitstatus_to_exitcode(status)
                 killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
-                out_of_memory = killed and oom_kills() > self._oom_kills
+                out_of_memory = killed and processes.oom_kills() > self._oom_kills
                 self._uplink.send(protocol.Exited(code, self._crash_output.snapshot(), out_of_memory))
 
     def _dump(self, thorough: bool) -> None:

@@ -7,9 +7,9 @@ from itertools import groupby
 from slurm_launch.core.clock import format_duration
 from slurm_launch.core.names import plural
 from slurm_launch.core.outcome import Status
-from slurm_launch.report.chart import IDLE, Axis, bars, outline
 from slurm_launch.report.grid import COLOURS as STATUS_COLOURS
 from slurm_launch.report.markup import Markup, box, label, legend, tag
+from slurm_launch.report.timeline import IDLE, Axis, bars, outline
 from slurm_launch.report.utilisation import Busy, WorldSpan
 from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.events import Blame

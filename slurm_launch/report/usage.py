@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from slurm_launch.report.chart import Interval, length
-from slurm_launch.report.timeline import Activity, lanes_of
+from slurm_launch.report.timeline import Activity, Interval, lanes_of, length
 from slurm_launch.report.utilisation import worlds_of
 from slurm_launch.results.ledger import AttemptState, Ledger
 from slurm_launch.rundir.spec import RunInfo

@@ -6,9 +6,8 @@ from slurm_launch.results.ledger import Ledger
 from slurm_launch.rundir.events import Concluded, Notice
 from slurm_launch.rundir.paths import AttemptDir
 from slurm_launch.rundir.spec import Spec
-from slurm_launch.supervisor.cluster.clock import Clock
 from slurm_launch.supervisor.recorder import Recorder
-from slurm_launch.supervisor.tasks import Notifier
+from slurm_launch.supervisor.tasks import Clock, Notifier
 
 RAN_TO_ITS_END = Concluded(Outcome.PASSED, "it ran to its end")
 

@@ -1,4 +1,4 @@
-"""What the supervisor's tasks need beyond asyncio."""
+"""What the supervisor's tasks need beyond asyncio: to wait for a change, a deadline, a thread or each other."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator
@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, TypeVarTuple
 
 from slurm_launch.core.background import in_background
+from slurm_launch.core.clock import RunningTime
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
+NEVER = float("inf")
+_TICK = 0.1
 
 
 class Notifier:
@@ -68,3 +71,40 @@ async def cancel_all(tasks: list[asyncio.Task[None]]) -> None:
 
 async def for_ever() -> None:
     await asyncio.get_running_loop().create_future()
+
+
+class Clock(RunningTime):
+    """Lets tasks wait for a deadline in running time."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        super().__init__(self._loop.time)
+        self._sleepers: dict[asyncio.Future[None], float] = {}
+        self._loop.call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        now = self.now()
+        for sleeper, deadline in self._sleepers.items():
+            if deadline <= now and not sleeper.done():
+                sleeper.set_result(None)
+        self._loop.call_later(_TICK, self._tick)
+
+    async def wait(self, changes: Notifier, deadline: float) -> None:
+        """Wait for the next change, or for the deadline."""
+        sleeper: asyncio.Future[None] = self._loop.create_future()
+        changes.waiters.add(sleeper)
+        self._sleepers[sleeper] = deadline
+        try:
+            await sleeper
+        finally:
+            changes.waiters.remove(sleeper)
+            del self._sleepers[sleeper]
+
+    async def until(self, condition: Callable[[], object], changes: Notifier, seconds: float = NEVER) -> bool:
+        """Returns whether the condition came true in time."""
+        deadline = self.now() + seconds
+        while not condition():
+            if self.now() >= deadline:
+                return False
+            await self.wait(changes, deadline)
+        return True

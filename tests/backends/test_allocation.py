@@ -6,8 +6,7 @@ import pytest
 
 from slurm_launch.backends import srun
 from slurm_launch.backends.base import LaunchRequest
-from slurm_launch.backends.job_record import JobRecord
-from slurm_launch.backends.site_config import parse_site_config
+from slurm_launch.backends.scontrol import JobRecord, parse_site_config
 from slurm_launch.core.run_options import RunOptions
 
 SLINGSHOT = "SwitchType = switch/hpe_slingshot\nSLURM_VERSION = 24.11.5\n"

@@ -11,10 +11,9 @@ from slurm_launch.backends.sbatch import batch_script
 from slurm_launch.backends.slurm_commands import parse_status
 from slurm_launch.backends.srun import srun_argv
 from slurm_launch.client.follow.endings import Waits, ending_of, reason_to_give_up
-from slurm_launch.client.follow.poller import pause_before
+from slurm_launch.client.follow.follower import pause_before
 from slurm_launch.client.submit.stage import launch_script
-from slurm_launch.core.logged_error import log_line
-from slurm_launch.core.outcome import Fault, LaunchError, Outcome, UsageError
+from slurm_launch.core.outcome import Fault, LaunchError, Outcome, UsageError, log_line
 from slurm_launch.core.run_options import RoleOptions, RunOptions
 from slurm_launch.results.ledger import AttemptState
 from slurm_launch.rundir.paths import RunDir

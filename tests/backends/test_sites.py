@@ -2,7 +2,7 @@
 
 import pytest
 
-from slurm_launch.backends.site_config import SiteConfig
+from slurm_launch.backends.scontrol import SiteConfig
 from slurm_launch.client.doctor import mpi_check, site_checks
 from slurm_launch.core.probe_result import ProbeResult
 

@@ -1,7 +1,7 @@
 import pytest
 
 from slurm_launch.backends.base import LaunchRequest
-from slurm_launch.backends.job_record import parse_record
+from slurm_launch.backends.scontrol import parse_record
 from slurm_launch.backends.srun import gpu_arguments
 from slurm_launch.core.outcome import UsageError
 from slurm_launch.core.run_options import RoleOptions

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from slurm_launch.core.testlist import parse_rules
-from slurm_launch.history.chance import binomial_tail, fisher_tail
 from slurm_launch.history.findings import Findings, as_json, durations_file, waives_file
+from slurm_launch.history.nodes import binomial_tail, fisher_tail
 from slurm_launch.history.text import summary_text
 from tests.history.simulated import Team, history_of, row
 

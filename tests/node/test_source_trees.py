@@ -13,7 +13,7 @@ from slurm_launch.node.install import source_trees
 from slurm_launch.node.install.inputs import digest_of_inputs
 from slurm_launch.node.install.recipe import Recipe
 from slurm_launch.node.install.source_trees import NoTurn, Turn
-from slurm_launch.rank.markers import Decision, MarkerDirectory
+from slurm_launch.rank.barrier import Decision, MarkerDirectory
 from tests.cluster.harness import until
 
 FILES = {

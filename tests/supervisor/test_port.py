@@ -7,8 +7,8 @@ import pytest
 
 from slurm_launch.backends.base import ListenOn
 from slurm_launch.core import protocol
-from slurm_launch.supervisor.cluster.clock import Clock
 from slurm_launch.supervisor.steps.port import Port
+from slurm_launch.supervisor.tasks import Clock
 
 
 def hello(token):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest_split.algorithms import Algorithms
 
 from slurm_launch.core.protocol import Item
-from slurm_launch.supervisor.suite.shards import shard
+from slurm_launch.supervisor.suite.selection import shard
 
 PAIR = {"shape": ("-N2",)}
 

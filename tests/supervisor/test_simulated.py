@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.rundir.events import Blame, Concluded, Judged, Problem, Running
 from slurm_launch.rundir.journal import JournalReader
-from slurm_launch.supervisor.cluster.clock import Clock
 from slurm_launch.supervisor.recorder import MAX_DEBUG_LOG
 from slurm_launch.supervisor.scheduling.scheduler import STEPS_A_SECOND
-from slurm_launch.supervisor.tasks import Notifier
+from slurm_launch.supervisor.tasks import Clock, Notifier
 from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on_fake_clock, simulate
 
 FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")

@@ -12,8 +12,7 @@ from importlib.machinery import SourceFileLoader
 from slurm_launch.client.request.resolve import Request
 from slurm_launch.core.codec import encode
 from slurm_launch.core.files import listing, read_listed, write_atomically
-from slurm_launch.core.logged_error import log_line
-from slurm_launch.core.outcome import Fault, UsageError
+from slurm_launch.core.outcome import Fault, UsageError, log_line
 from slurm_launch.rundir.paths import DEFAULT_PARENT, RunDir
 
 _NO_PYTHON = log_line(UsageError("", Fault.PYTHON))  # The start of a line that says so.

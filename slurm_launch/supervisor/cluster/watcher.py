@@ -12,12 +12,11 @@ from slurm_launch.core.outcome import LaunchError, as_launch_error
 from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.supervisor.attempt import Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.agents import NodeAgents
-from slurm_launch.supervisor.cluster.clock import NEVER
 from slurm_launch.supervisor.diagnosis.blame import ClusterState, StepEnd, cluster_fault, external_kill
 from slurm_launch.supervisor.diagnosis.diagnosis import Diagnosis, ranks_that_aborted
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident
 from slurm_launch.supervisor.steps.step import LiveSteps, Step
-from slurm_launch.supervisor.tasks import first_to_end, in_thread
+from slurm_launch.supervisor.tasks import NEVER, first_to_end, in_thread
 
 _SLURM_TIMEOUT = 3.0  # After SIGTERM, Slurm may allow only a few seconds for the report.
 _SRUN_TIMEOUT = 10.0

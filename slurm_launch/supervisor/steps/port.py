@@ -21,7 +21,7 @@ from slurm_launch.core.protocol import (
     ProtocolError,
     parse,
 )
-from slurm_launch.supervisor.cluster.clock import Clock
+from slurm_launch.supervisor.tasks import Clock
 
 _STRANGER_BYTES = 8192
 _STRANGER_SECONDS = 30.0

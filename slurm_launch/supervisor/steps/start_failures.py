@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from slurm_launch.backends.slurm_commands import UNREACHABLE
-from slurm_launch.core.logged_error import last_logged_error
-from slurm_launch.core.outcome import Fault, LaunchError, Outcome
+from slurm_launch.core.outcome import Fault, LaunchError, Outcome, last_logged_error
 from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.supervisor.steps.step import Purpose, Step

@@ -11,8 +11,7 @@ from slurm_launch.core.names import plural
 from slurm_launch.core.protocol import Collected, Item
 from slurm_launch.rundir.spec import Selection
 from slurm_launch.supervisor.suite.case import Case, Shaper
-from slurm_launch.supervisor.suite.selection import Selector, keys_of
-from slurm_launch.supervisor.suite.shards import Shard
+from slurm_launch.supervisor.suite.selection import Selector, Shard, keys_of
 
 
 class Listing(NamedTuple):

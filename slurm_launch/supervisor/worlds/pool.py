@@ -19,7 +19,7 @@ from slurm_launch.supervisor.steps.step import Purpose, Step, StepRequest
 from slurm_launch.supervisor.tasks import Broadcast, Notifier, cancel_all
 from slurm_launch.supervisor.terminal.debugger import Debugger
 from slurm_launch.supervisor.worlds.inquiry import LastSeen
-from slurm_launch.supervisor.worlds.outputs import Outputs
+from slurm_launch.supervisor.worlds.side_messages import Outputs
 from slurm_launch.supervisor.worlds.world import World, WorldContext
 from slurm_launch.supervisor.worlds.wrap_up import WrapUp
 

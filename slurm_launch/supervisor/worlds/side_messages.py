@@ -1,14 +1,69 @@
 """What ranks say beside their tests' results: leaks, late teardowns, the debugger, and pytest's outputs."""
 
+import json
+import os
+from functools import partial
+
 from slurm_launch.core import protocol
+from slurm_launch.core.files import write_once
 from slurm_launch.core.names import name_ranks
 from slurm_launch.core.outcome import Outcome
-from slurm_launch.rundir.events import Problem
+from slurm_launch.report.pytest_cache import merged_cache
+from slurm_launch.rundir.events import Detailed, JunitWanted, Problem, SuiteProperty, Warned
+from slurm_launch.rundir.rank_files import RankFiles
 from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.steps.step import Step
-from slurm_launch.supervisor.suite.grouping import group, grouped_findings
+from slurm_launch.supervisor.suite.grouping import group, grouped_findings, without_addresses
+from slurm_launch.supervisor.tasks import in_thread
 from slurm_launch.supervisor.terminal.debugger import Debugger
-from slurm_launch.supervisor.worlds.outputs import Outputs
+
+MAX_WARNINGS = 1000
+
+
+class Outputs:
+    """pytest's warnings, files and cache. Every rank of every world may say the same, and the journal needs it once."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._warnings: set[str] = set()
+        self._junit_paths: set[str] = set()
+        self._cached_sessions: set[int] = set()
+        self._recording_sessions: set[int] = set()
+
+    async def handle(self, step: Step, session: int, rank: int, message: protocol.Message) -> None:
+        """A world calls this with each message that is no part of a test's result."""
+        match message:
+            case protocol.SessionStarted(junit_path) if junit_path and junit_path not in self._junit_paths:
+                self._junit_paths.add(junit_path)
+                self._attempt.record(JunitWanted(junit_path))
+            case protocol.CacheWanted(use):
+                step.send(protocol.CacheFile(await self._cache_file(session, use)), [rank])
+            case protocol.RecordsWanted():
+                files = RankFiles(self._attempt.run, session)
+                if session not in self._recording_sessions:
+                    await in_thread(partial(os.makedirs, files.directory, exist_ok=True))
+                    self._recording_sessions.add(session)
+                step.send(protocol.RecordsPlace(files.stem(step.name, rank)), [rank])
+            case protocol.TryDetails():
+                self._attempt.record(Detailed(step=step.name, rank=rank, **vars(message)))
+            case protocol.SuiteProperties(properties):
+                for name, value in properties:
+                    if (event := SuiteProperty(name, value, session)) not in self._attempt.ledger.suite_properties:
+                        self._attempt.record(event)
+            case protocol.WarningSeen(text, test):
+                key = without_addresses(text)
+                if key not in self._warnings and len(self._warnings) < MAX_WARNINGS:
+                    self._warnings.add(key)
+                    self._attempt.record(Warned(text, test, step.name_of(rank)))
+
+    async def _cache_file(self, session: int, caching: protocol.Caching) -> str:
+        """Whoever asks first fixes it for all steps and attempts, so that they all select the same tests."""
+        path = self._attempt.run.cache_snapshot(session)
+        if session not in self._cached_sessions:
+            merged = {} if caching.cleared else await in_thread(merged_cache, self._attempt.ledger, caching)
+            await in_thread(write_once, path, json.dumps(merged).encode())
+            self._cached_sessions.add(session)
+        return str(path)
 
 
 class SideMessages:

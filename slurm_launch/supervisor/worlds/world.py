@@ -13,7 +13,6 @@ from slurm_launch.core.outcome import LaunchError, Outcome, UsageError
 from slurm_launch.core.processes import KILLED_CODES
 from slurm_launch.rundir.events import Concluded, Notice, Running
 from slurm_launch.supervisor.attempt import Attempt
-from slurm_launch.supervisor.cluster.clock import NEVER
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, Order
@@ -22,12 +21,11 @@ from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.step import Step
 from slurm_launch.supervisor.suite.catalogue import Listing
 from slurm_launch.supervisor.suite.suite import Assignment, NoTest
-from slurm_launch.supervisor.tasks import Broadcast, in_thread
+from slurm_launch.supervisor.tasks import NEVER, Broadcast, in_thread
 from slurm_launch.supervisor.terminal.debugger import Debugger
 from slurm_launch.supervisor.worlds.inquiry import Inquiry
 from slurm_launch.supervisor.worlds.lockstep import Lockstep, Session
-from slurm_launch.supervisor.worlds.outputs import Outputs
-from slurm_launch.supervisor.worlds.side_messages import SideMessages
+from slurm_launch.supervisor.worlds.side_messages import Outputs, SideMessages
 from slurm_launch.supervisor.worlds.try_reports import TryReports
 
 # A short --test-timeout is meant for tests. Starting Python and MPI takes what it takes.

@@ -1,12 +1,29 @@
-"""The user's files that each rank had a part in, and that must be right however the run has ended."""
+"""The files that ranks have written themselves, and that must be right however the run has ended."""
 
 import os
 import shutil
 from pathlib import Path
 
-from slurm_launch.core.files import is_listed
+from slurm_launch.core.files import is_listed, listing
+from slurm_launch.core.secrets import Secrets
 from slurm_launch.rundir.paths import RunDir
 from slurm_launch.rundir.rank_files import Kind, RankFiles, json_lines
+
+
+def hide_credentials_in_logs(run: RunDir) -> list[str]:
+    """Ranks write their logs themselves, so call this once they have ended. Returns warnings."""
+    if not os.access(run.spec_file, os.R_OK):  # It is a download, or another user's run.
+        return []
+    spec, warnings = run.spec(), []
+    credentials = Secrets.credentials_among(spec.variables)
+    given = "\n".join([repr((spec.raw_options, spec.judged, spec.services)), *(value for _, value in spec.variables)])
+    if credentials.hide(given) != given:  # Only a run that was given any pays for it.
+        for name in listing(run.logs):
+            try:
+                credentials.hide_in_log(run.logs / name)
+            except OSError as error:
+                warnings.append(f"could not hide the credentials in logs/{name}: {error.strerror}")
+    return warnings
 
 
 def merge_log_files(run: RunDir) -> list[str]:

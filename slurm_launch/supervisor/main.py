@@ -17,10 +17,11 @@ from slurm_launch.core.outcome import LaunchError, Outcome, as_launch_error
 from slurm_launch.core.protocol import ClientHello
 from slurm_launch.core.step import Address
 from slurm_launch.report.publish import publish
+from slurm_launch.report.rank_outputs import hide_credentials_in_logs
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import Verdict, decide
 from slurm_launch.rundir.events import Began, Closed, Concluded, Finding, Notice, PytestFound
-from slurm_launch.rundir.paths import AttemptDir
+from slurm_launch.rundir.paths import AttemptDir, RunDir
 from slurm_launch.supervisor.attempt import RAN_TO_ITS_END, Attempt, EndAttempt
 from slurm_launch.supervisor.cluster.limits import Limits
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
@@ -28,6 +29,7 @@ from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.launch import StepLauncher
 from slurm_launch.supervisor.steps.manager import StepManager
 from slurm_launch.supervisor.steps.port import Peer, Port
+from slurm_launch.supervisor.steps.start_failures import StepRefused
 from slurm_launch.supervisor.steps.step import LiveSteps, Purpose
 from slurm_launch.supervisor.tasks import first_to_end, for_ever, in_thread
 from slurm_launch.supervisor.terminal.debugger import Debugger
@@ -169,9 +171,8 @@ class Supervisor:
             error = as_launch_error(caught)
             reason, _, details = str(error).partition("\n")
             findings = (Finding("details", details),) if details.strip() else ()
-            return await self._pool.explain_early_end(
-                Concluded(error.outcome, reason, findings, fault=error.fault), True
-            )
+            conclusion = Concluded(error.outcome, reason, findings, isinstance(error, StepRefused), fault=error.fault)
+            return await self._pool.explain_early_end(conclusion, explained=True)
         except Exception as error:
             finding = Finding("this is a bug in slurm-launch", traceback.format_exc())
             return Concluded(Outcome.INTERNAL_ERROR, f"internal error: {error!r}", (finding,))
@@ -213,5 +214,6 @@ class Supervisor:
             self._watcher.agents.handle_messages(agents)
             for node, path in self._watcher.agents.saving.items():
                 attempt.warn(f"{path} on {node} was not saved in time, nor were the artifacts after it")
-        for warning in await asyncio.wait_for(in_thread(attempt.run.sweep), _DISK_TIMEOUT):
-            attempt.warn(warning)
+        for tidy in (hide_credentials_in_logs, RunDir.sweep):
+            for warning in await asyncio.wait_for(in_thread(tidy, attempt.run), _DISK_TIMEOUT):
+                attempt.warn(warning)

@@ -54,20 +54,23 @@ def test_ranks_find_the_supervisor_at_sruns_address_when_its_name_leads_elsewher
     disposable.run("--wrapper", wrapper, "--mpi=none", "--heartbeat-timeout=4", "--retries=0", "--", "true")
 
 
-def test_a_later_srun_that_fails_is_tried_again(slurm):
+def test_a_later_srun_that_fails_is_tried_again_and_then_in_a_new_job(slurm):
     slurm.shim(
         "srun",
         """
         [ -e armed ] || exec $REAL "$@"
         if mkdir busy 2>/dev/null; then echo "srun: error: task 0 launch failed: Error configuring interconnect"
-        elif mkdir expired 2>/dev/null; then echo "srun: error: Application launch failed: Job credential expired"
+        elif [ $SLURM_JOB_ID = $(cat armed) ]; then echo "srun: error: Application launch failed: Job credential expired"
         else exec $REAL "$@"; fi
         exit 1
         """,
     )
-    slurm.plain_tests("def test_first(): open('armed', 'w'); os._exit(1)\ndef test_later(): pass")
-    run = slurm.run("--mpi=none", "--retries=0", "--", "pytest", shape=(), expect=1)
-    assert run.counts == {"passed": 1, "failed": 1} and (slurm.dir / "expired").exists()
+    slurm.plain_tests(
+        "def test_first(): pathlib.Path('armed').write_text(os.environ['SLURM_JOB_ID']); os._exit(1)\ndef test_later(): pass"
+    )
+    run = slurm.run("--mpi=none", "--", "pytest", shape=(), expect=1)
+    assert run.counts == {"passed": 1, "failed": 1} and len(run.result["attempts"]) == 2
+    assert run.logs("tests-1.*[0-9].log").count("credential expired") == 3
 
 
 def test_invalid_account_is_final_only_if_sbatch_agrees(slurm):

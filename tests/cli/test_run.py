@@ -48,13 +48,23 @@ def test_arguments_values_and_paths_arrive_unchanged(site):
 def test_the_printed_script_runs_when_submitted_by_hand(slurm):
     run_dir = slurm.dir / "50% #2 'x' \"y\""
     script = slurm.tool(
-        "script", "-N2", "--run-dir", run_dir, "--env=V=secret", "--", "sh", "-c", "echo $V\n#SBATCH -N9"
+        "script",
+        "-N2",
+        "--run-dir",
+        run_dir,
+        "--env=V=secret",
+        "--env=TOKEN=hunter2",
+        "--",
+        "sh",
+        "-c",
+        "echo $V $TOKEN\n#SBATCH -N9",
     ).output
     assert "secret" not in script and not slurm.cluster.jobs()
     slurm.write("job.sh", script)
-    slurm.spawn("sbatch", "--wait", "job.sh").wait(0)
+    assert slurm.sbatch("job.sh") == [0]
     assert json.loads((run_dir / "result.json").read_text())["outcome"] == "passed"
     assert (run_dir / "logs/job-1.log").exists()
+    assert (run_dir / "logs/tests-1.1-rank1.log").read_text() == "secret *******\n"  # Though no client has followed it.
     assert slurm.tool("attach", run_dir).output.count("] secret") == 2
 
 

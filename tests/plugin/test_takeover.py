@@ -11,6 +11,7 @@ from tests.supplies import CHECKOUT
 
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
 PLAIN = {"shape": (*PAIR["shape"], "--mpi=none")}
+SEEDED = ("pytest-randomly", "pytest-random-order", "hypothesis")
 
 
 def test_the_cache_has_every_ranks_failures_and_selects_the_same_in_every_step(any_pytest):
@@ -68,7 +69,7 @@ def test_tmp_path_follows_tmpdir_is_short_survives_a_wipe_and_is_swept(local):
 
 
 def test_one_seed_serves_all_ranks_steps_and_the_rerun_command(local):
-    local.use("pytest-randomly", "pytest-random-order", "hypothesis")
+    local.use(*SEEDED)
     local.plain_tests(
         """
         import json, random
@@ -90,6 +91,26 @@ def test_one_seed_serves_all_ranks_steps_and_the_rerun_command(local):
     local.spawn(*shlex.split(re.search("^rerun: (.*)", run.output, re.MULTILINE)[1])).wait(1)
     rows = (local.dir / "seeds").read_text().splitlines()
     assert len(rows) == 8 and len(set(rows)) == 1 and len(json.loads(rows[0])[2]) == 5
+
+
+def test_hypothesis_replays_its_saved_examples_and_does_not_warn_of_our_seed(local):
+    local.use(*SEEDED)
+    local.write(
+        "test_it.py",
+        """
+        import os
+        from hypothesis import given, settings, strategies
+        @settings(deadline=None, max_examples=5, phases=os.environ["PHASES"].split())
+        @given(strategies.integers())
+        def test_saved(n): assert False
+        @settings(deadline=None, max_examples=5, derandomize=True)
+        @given(strategies.integers())
+        def test_derandomized(n): pass
+        """,
+    )
+    local.spawn("pytest", "-k", "saved", env={"PHASES": "reuse generate"}).wait(1)
+    run = local.run("--", "pytest", "-Werror", env={"PHASES": "reuse"}, expect=1, **PLAIN)
+    assert run.kinds == {"test_saved": "failure", "test_derandomized": "passed"} and not run.events("Retried")
 
 
 def test_pytest_timeouts_limits_become_ours(local):

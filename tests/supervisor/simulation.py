@@ -247,6 +247,7 @@ class Ranks:
             "race": "fail" if is_first_try else "pass",
             "race-in-a-stall": "fail" if is_first_try else "pass",
             "needs-gpus": "skip" if self.gpus_of(step) < suite.gpus else "pass",
+            "waits-for-gpus": "hang" if self.gpus_of(step) < suite.gpus else "pass",
             "uses-gpus": "fail" if self.gpus_of(step) < suite.gpus else "pass",
         }
         return conditional.get(deed, deed)

@@ -18,7 +18,7 @@ from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on
 
 FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")
 RACES = ("race", "race-in-a-stall")
-HARMLESS = ("skip", "xfail", "needs-gpus", "uses-gpus")
+HARMLESS = ("skip", "xfail", "needs-gpus", "uses-gpus", "waits-for-gpus")
 IDS = ("by-size", "by-gpus", "drawn")
 ENDS = ("silent", "other-tests", "hang-at-start", "bad-session", "bad-exit", "hang-at-exit")
 
@@ -161,6 +161,12 @@ def test_a_shape_that_never_starts_is_given_up_and_the_other_tests_run():
         1,
         4,
     )
+
+
+def test_a_test_that_a_narrow_world_lacked_outlasts_two_worlds_that_fail_to_import():
+    options, ids = {"worlds": "auto", "test-ranks": "1"}, {0: "drawn"}
+    verdict, _ = simulate(Suite(2, 1, options=options, ids=ids, bad_starts={2: "import", 3: "import"}, gpus=2))
+    assert (verdict.counts["passed"], verdict.counts["error"]) == (1, 1)
 
 
 def test_a_restart_and_a_change_of_size_take_a_world_that_has_imported_ahead():

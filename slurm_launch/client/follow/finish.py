@@ -1,19 +1,17 @@
 """The last things that a client does for a run: results, summary, sweep."""
 
 import json
-import os
 from contextlib import suppress
 
 from slurm_launch.client.display.console import Console
 from slurm_launch.client.display.github import announce
-from slurm_launch.core.files import is_listed, listing, read_listed
+from slurm_launch.core.files import is_listed, read_listed
 from slurm_launch.core.outcome import LaunchError, Outcome, Status
-from slurm_launch.core.secrets import Secrets
 from slurm_launch.report.publish import publish
+from slurm_launch.report.rank_outputs import hide_credentials_in_logs
 from slurm_launch.report.text import summary_text
 from slurm_launch.results.ledger import Ledger
 from slurm_launch.results.verdict import decide
-from slurm_launch.rundir.paths import RunDir
 
 
 def check_journals(ledger: Ledger) -> None:
@@ -33,21 +31,6 @@ def check_journals(ledger: Ledger) -> None:
         )
 
 
-def _hide_credentials_in_logs(run: RunDir, console: Console) -> None:
-    """Ranks write their logs themselves, so this is the first chance. Only a run that was given any pays for it."""
-    if not os.access(run.spec_file, os.R_OK):  # It is a download, or another user's run.
-        return
-    spec = run.spec()
-    credentials = Secrets.credentials_among(spec.variables)
-    given = "\n".join([repr((spec.raw_options, spec.judged, spec.services)), *(value for _, value in spec.variables)])
-    if credentials.hide(given) != given:
-        for name in listing(run.logs):
-            try:
-                credentials.hide_in_log(run.logs / name)
-            except OSError as error:
-                console.say(f"warning: could not hide the credentials in logs/{name}: {error.strerror}")
-
-
 def finish(ledger: Ledger, console: Console) -> Outcome:
     run, last = ledger.run, ledger.last
     verdict = decide(ledger)
@@ -55,7 +38,8 @@ def finish(ledger: Ledger, console: Console) -> Outcome:
     reported = ledger.ran_here and last and last.closed and last.closed.reported and not last.ended
     with suppress(OSError):  # It may hold secrets, and no retry can follow.
         run.environment_file.unlink()
-    _hide_credentials_in_logs(run, console)
+    for warning in hide_credentials_in_logs(run):  # The supervisor may not have lived to do it.
+        console.say(f"warning: {warning}")
     if not (reported and is_listed(run.result)):
         check_journals(ledger)
         try:

@@ -97,10 +97,26 @@ class OptionOverrides:
             config.pluginmanager.unregister(stepwise)
             if counted := getattr(stepwise, "cached_info", None):
                 self.settings["caching"]["test_count"] = counted.last_test_count
-        # Not through --hypothesis-seed, which would import Hypothesis for a suite that does not use it.
-        hypothesis: Any = sys.modules.get("hypothesis.core")
-        if hypothesis and hypothesis.global_force_seed is None:
-            hypothesis.global_force_seed = self._spec.seed
+        if hypothesis := sys.modules.get("hypothesis.core"):
+            _seed_hypothesis(hypothesis, self._spec.seed, config)
+
+
+def _seed_hypothesis(core: Any, seed: int, config: pytest.Config) -> None:
+    """Ours stands in only for a seed that it would draw. --hypothesis-seed would also turn off its saved examples."""
+    choose, patch = core.get_random_for_wrapped_test, pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+
+    def seeded(test: object, wrapped: Any) -> Any:
+        random = choose(test, wrapped)
+        if wrapped._hypothesis_internal_use_generated_seed is not None:
+            wrapped._hypothesis_internal_use_generated_seed = seed
+            random.seed(seed)
+        return random
+
+    patch.setattr(core, "get_random_for_wrapped_test", seeded)
+    if os.environ["SLURM_LAUNCH_WORLD_SIZE"] != "1":  # All ranks must find the same examples, whichever is ahead.
+        for method in ("save", "delete", "move"):
+            patch.setattr(f"hypothesis.database.DirectoryBasedExampleDatabase.{method}", lambda *_: None)
 
 
 class LogFile:

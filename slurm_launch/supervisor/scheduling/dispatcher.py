@@ -50,7 +50,6 @@ class TryEnd(NamedTuple):
     forbids_rerun: bool = False
     external_kill: str = ""
     killed_for_memory: bool = False
-    timed_out: bool = False
 
 
 class Order(NamedTuple):
@@ -113,7 +112,7 @@ class Dispatcher:
         self._starts: defaultdict[tuple[WorldKind, int], _Starts] = defaultdict(_Starts)
         self._unplanned_failure: Concluded | None = None  # A failed start, while no world has collected.
         self._excused_at: list[float] = []  # When the cluster was blamed for a failure outside any test.
-        self._lacked: Counter[str] = Counter()
+        self._lacked: Counter[str] = Counter()  # By test: the worlds that failed to collect it.
         self._any_finished_cleanly = False
         self._any_restart = False
 
@@ -207,7 +206,6 @@ class Dispatcher:
     def _on_lacking(self, world: WorldId, assignment: Assignment) -> None:
         """This world has not collected the test."""
         case, suite = assignment.case, self.suite
-        self._lacked[case.id] += 1
         if assignment.repeat_for:
             suite.on_repeat_ended(world, assignment, None)
         elif world.narrow:
@@ -217,6 +215,7 @@ class Dispatcher:
             suite.cut_off(world, case, Judged(case.id, Status.ERROR, summary=summary))
         else:
             suite.take_back(world, case)
+            self._lacked[case.id] += 1
             if self._lacked[case.id] >= MAX_FAILED_STARTS:
                 suite.drop([case])
         self._changed()
@@ -363,8 +362,6 @@ class Dispatcher:
         failure = Failure()
         if judged.status.red:
             suspects = (each for each in self._progress[world].suspects if not (each.by_message and end.independent))
-            # A hang is too dear to repeat on a whole node for a mere suspicion.
-            narrow = narrow and not end.timed_out
             failure = Failure(decision.blame, decision.reason, tuple(suspects), end.forbids_rerun, narrow)
         is_judged = self.suite.on_try_ended(world, case, judged, failure, self._now() - end.began)
         return is_judged or decision.blame is Blame.NEIGHBOUR or failure.narrow

@@ -22,6 +22,10 @@ _TASK_KILLED = re.compile(r": tasks? [\d,-]+: (Killed|Terminated)")
 TASK_ENDED = re.compile(r"error: \S+: tasks? [\d,-]+: ")
 
 
+class StepRefused(LaunchError):
+    """The cluster keeps failing to start a step, so another job may fare better."""
+
+
 class StartFailures:
     """Classifies failed starts. What has started before cannot be a mistake of the user's, so it remembers that.
 
@@ -97,7 +101,8 @@ class StartFailures:
         outcome = error.outcome
         if outcome is Outcome.USAGE_ERROR and (self._give_up_at is not None or _kind_of(step) in self._started):
             outcome = Outcome.INFRASTRUCTURE
-        return LaunchError(outcome, f"{error}\n{srun_output}", error.fault)
+        kind = StepRefused if outcome is Outcome.INFRASTRUCTURE and error.fault is Fault.NONE else LaunchError
+        return kind(outcome, f"{error}\n{srun_output}", error.fault)
 
 
 def _is_final(srun_output: str) -> bool:

@@ -130,7 +130,6 @@ class Inquiry:
                 errors=f"{end.errors}\n{errors_in(output)}",
                 external_kill=evidence.external_kill,
                 killed_for_memory=evidence.out_of_memory,
-                timed_out=diagnosis.incident.cause is Cause.TIMEOUT,
             )
             self._report(each, end, cluster if end.judged.status.red else None)
 

@@ -16,6 +16,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        scratch = os.environ["TESTS_SCRATCH"] = tempfile.mkdtemp(prefix="tests-", dir="/var/tmp")
+        os.chmod(scratch, 0o755)
+        config.add_cleanup(lambda: shutil.rmtree(scratch))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     slow = {"product", "needs", "cluster", "site", "request"}  # Those that start programs, or may.
@@ -44,8 +51,8 @@ def needs():
 
 @pytest.fixture(scope="session")
 def product():
-    with tempfile.TemporaryDirectory(prefix="product-", dir="/var/tmp") as directory:
-        yield supplies.install_product(Path(directory))
+    """Installed by the first worker that needs it."""
+    return supplies.cached("product", supplies.install_product, Path(os.environ["TESTS_SCRATCH"])) / "env/bin"
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ OUR_TRACEBACK = re.compile(
     "|Task exception was never retrieved|INTERNALERROR"
 )
 TWO_BY_TWO = ("-N", "2", "--ntasks-per-node", "2")
+# The nodes share this machine's few cores, and have no network that would be worth looking for.
+MPI_TUNING = {"OMPI_MCA_mpi_yield_when_idle": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^ofi,openib,uct"}
 # Put before a test file's own text.
 MPI_HEADER = """\
 import os, signal, sys, time, pathlib, pytest
@@ -126,7 +128,7 @@ class Site:
         self.user = False
         self.env = {"LANG": "C.UTF-8", **(cluster.env if cluster else {}), "HOME": str(directory)}
         self.env["PATH"] = f"{product}:{self.env.get('PATH', os.defpath)}"
-        self.env["OMPI_MCA_mpi_yield_when_idle"] = "1"  # The nodes share this machine's few cores.
+        self.env |= MPI_TUNING
         self.nodes = cluster.nodes if cluster else ["node1", "node2", "node3"]
         self._commands = []
         self._numbers = itertools.count(1)

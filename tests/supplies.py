@@ -15,7 +15,9 @@ CHECKOUT = Path(__file__).parents[1]
 # Not in /tmp or a home directory: every node and the non-root user must be able to read it.
 CACHE = Path(f"/var/tmp/slurm-launch-tests-{os.getuid()}/{sys.implementation.cache_tag}")
 MPI4PY = "mpi4py==4.1.2"
-SUITE = ("pytest", MPI4PY, "pytest-cov", "pytest-mpi", "pytest-xdist", "pytest-split", "filelock", "tenacity")
+SUITE = ("pytest", MPI4PY)
+# Every rank would load them, so only the tests that are about them have them.
+PLUGINS = ("pytest-cov", "pytest-mpi", "pytest-xdist", "pytest-split")
 
 
 def run(*words, env=None):
@@ -28,10 +30,10 @@ def pip(*words, env=None):
     return run(sys.executable, "-m", "pip", "--disable-pip-version-check", *words, env=env)
 
 
-def cached(name, make):
-    path = CACHE / name
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with FileLock(CACHE / f"{name}.lock"):
+def cached(name, make, parent=CACHE):
+    path = parent / name
+    parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(parent / f"{name}.lock"):
         if not (path / ".complete").exists():
             shutil.rmtree(path, ignore_errors=True)
             path.mkdir()
@@ -41,7 +43,7 @@ def cached(name, make):
 
 
 def wheelhouse():
-    return cached("wheelhouse", lambda path: pip("download", "--dest", path, *SUITE))
+    return cached("wheelhouse", lambda path: pip("download", "--dest", path, *SUITE, "filelock", "tenacity"))
 
 
 def environment(path, *requirements, python=sys.executable):
@@ -54,7 +56,7 @@ def environment(path, *requirements, python=sys.executable):
 def suite_with(*packages):
     """The `bin` of an environment that has these packages, pytest and mpi4py."""
     name = "with-" + hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
-    return cached(name, lambda path: environment(path, "pytest", MPI4PY, *packages)) / "bin"
+    return cached(name, lambda path: environment(path, *SUITE, *packages)) / "bin"
 
 
 def copy_project(target, source=CHECKOUT):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests import supplies
-from tests.cluster.harness import SYSTEM_PATH, USER, until
-from tests.site import Site
+from tests.cluster.harness import USER, until
+from tests.site import MPI_TUNING, Site
 
 
 class Sshd:
@@ -28,7 +28,7 @@ class Sshd:
             "StrictModes": "no",
             "UsePAM": "no",
             "ListenAddress": cluster.address("head"),
-            "SetEnv": f"SLURM_CONF={cluster.env['SLURM_CONF']} PATH={slurm.bin}:{SYSTEM_PATH} OMPI_MCA_mpi_yield_when_idle=1",
+            "SetEnv": " ".join(f"{name}={slurm.env[name]}" for name in ("SLURM_CONF", "PATH", *MPI_TUNING)),
         }
         (keys / "sshd.conf").write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
         (keys / "config").write_text(

@@ -4,6 +4,8 @@ import json
 import sqlite3
 from contextlib import closing
 
+from tests.supplies import PLUGINS
+
 PAIR = {"shape": ("-N2", "--mpi=none", "--failure-grace=1")}
 LIB = "def pick(rank):\n    if rank:\n        return 1\n    return 0\ndef alone():\n    return 1\n"
 BOTH_BRANCHES = "import lib\ndef test_pick(): assert lib.pick(rank) == rank\n"
@@ -15,6 +17,7 @@ def column(path, query):
 
 
 def test_pytest_cov_gives_one_result_across_nodes_sizes_and_a_crash(slurm):
+    slurm.use(*PLUGINS)
     slurm.write("pkg/lib.py", LIB)
     slurm.write("waives", "test_it.py::test_crash XFAIL")
     slurm.write(".coveragerc", "[run]\nbranch = True\ndata_file = out/data\n[report]\nfail_under = 100")
@@ -35,6 +38,7 @@ def test_pytest_cov_gives_one_result_across_nodes_sizes_and_a_crash(slurm):
 
 
 def test_each_session_of_a_wrapper_that_names_the_data_file_has_its_own_threshold(local):
+    local.use(*PLUGINS)
     local.write("lib.py", LIB)
     local.plain_tests(BOTH_BRANCHES, "test_a.py")
     local.plain_tests("import lib\ndef test_alone(): lib.alone()", "test_b.py")
@@ -57,6 +61,7 @@ def test_each_session_of_a_wrapper_that_names_the_data_file_has_its_own_threshol
 
 
 def test_a_threshold_with_no_data_is_red_and_no_cov_on_fail_makes_no_report(local):
+    local.use(*PLUGINS)
     local.plain_tests("def test_it(): assert not os.environ.get('BREAK')")
     words = ("--", "pytest", "--cov=absent", "--cov-fail-under=1", "--no-cov-on-fail")
     assert "below the required 1%" in local.run(*words, expect=1, **PAIR).result["cause"]
@@ -64,6 +69,7 @@ def test_a_threshold_with_no_data_is_red_and_no_cov_on_fail_makes_no_report(loca
 
 
 def test_coverage_run_leaves_one_data_file_where_it_was_told_to(local):
+    local.use(*PLUGINS)
     local.write("lib.py", LIB)
     local.plain_tests(BOTH_BRANCHES + "def test_alone(): lib.alone()")
     measure, tests = ("--", "coverage", "run", "--include=lib.py"), ("-m", "pytest", "-k")

@@ -12,6 +12,7 @@ import pytest
 
 from tests import supplies
 from tests.site import junit_cases
+from tests.supplies import PLUGINS
 
 PAIR = {"shape": ("-N2", "--mpi=none")}
 KINDS = """
@@ -158,6 +159,7 @@ def test_collection_errors_stop_the_run_unless_pytest_is_told_to_go_on(local):
     ],
 )
 def test_pytests_usage_errors_and_xdist_are_exit_4(local, words, message):
+    local.use(*PLUGINS)
     local.plain_tests("def test_it(): pass")
     assert message in local.run("--", "pytest", *words, expect=4, **PAIR).output
 
@@ -210,6 +212,7 @@ def test_a_waived_failure_neither_stops_a_script_nor_excuses_its_status(local):
 
 
 def test_each_session_of_a_script_keeps_its_own_wishes(local):
+    local.use(*PLUGINS)
     local.write("lib.py", BRANCHES)
     local.plain_tests("import lib\ndef test_a(): lib.pick(rank)", "test_a.py")
     local.plain_tests("def test_b(): assert False", "test_b.py")

@@ -7,7 +7,7 @@ import shlex
 import xml.etree.ElementTree as ET
 
 from tests.site import junit_cases
-from tests.supplies import CHECKOUT
+from tests.supplies import CHECKOUT, PLUGINS
 
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
 PLAIN = {"shape": (*PAIR["shape"], "--mpi=none")}
@@ -209,6 +209,7 @@ def test_the_paths_that_the_user_names_get_what_every_rank_and_world_gave(any_py
 
 
 def test_ranks_share_pytest_mpis_paths_and_nothing_else_and_a_failed_tests_files_are_kept(slurm):
+    slurm.use(*PLUGINS)
     slurm.mpi_tests(
         """
         @pytest.mark.mpi(min_size=4)

@@ -10,6 +10,7 @@ from pytest_split.algorithms import Algorithms
 
 from slurm_launch.core.protocol import Item
 from slurm_launch.supervisor.suite.selection import shard
+from tests.supplies import PLUGINS
 
 PAIR = {"shape": ("-N2",)}
 
@@ -112,6 +113,7 @@ def test_shard_prints_what_run_runs_and_report_merges_the_shards(local):
     ],
 )
 def test_a_missing_durations_file_or_a_clash_with_pytest_split_is_an_error(local, words, message):
+    local.use(*PLUGINS)
     local.plain_tests("def test_it(): pass")
     assert message in local.run("--splits=2", "--group=1", *words, expect=4, **PAIR).output
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.supervisor.notes import NOTES, moments, notes
+from tests.supplies import PLUGINS
 
 AUTO = ("--worlds=auto", "--failure-grace=1")
 # It passes only once so many tests have run at the same time.
@@ -18,6 +19,7 @@ def test_meets(n): meet(n, {at_once}); assert comm.allreduce(1) == {size}
 
 
 def test_worlds_fill_the_slots_and_each_has_its_own_port_tmp_path_and_coverage(site):
+    site.use(*PLUGINS)
     site.plain_tests(NOTES, "conftest.py")
     site.write("lib.py", "def pick(n):\n" + "".join(f"    if n == {n}:\n        return\n" for n in range(4)))
     site.mpi_tests(

@@ -206,6 +206,8 @@ class Ranks:
         if end == "other-tests" and len(step.hosts) > 1:
             found.append((-1, p.Item(f"t99[{rank}]")))
         items = [item for _, item in found]
+        if end == "stall-at-start":
+            self.agents[step.hosts[rank]].disturbed_at = self.now() - START / 2
         cut_off = end == "collection-cut-off" and self.lives[step.name][0] < START / 2
         if cut_off:
             self.agents[step.hosts[rank]].disturbed_at = self.now()
@@ -240,7 +242,7 @@ class Ranks:
             return "fail"
         if deed == "race-in-a-stall":  # Of a node that its world is not on.
             for node in self.agents.keys() - set(step.hosts):
-                self.agents[node].disturbed_at = self.now() + 1
+                self.agents[node].disturbed_at = self.now()
         conditional = {
             "victim": "fail" if test - 1 in earlier else "pass",  # Of a message that the test before it has left.
             "flaky": "crash" if order.execution_count == 1 else "pass",

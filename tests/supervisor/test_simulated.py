@@ -1,12 +1,12 @@
 """The pool, its worlds and the verdict together, against simulated ranks on a fake clock."""
 
 import asyncio
+import os
+import random
 from collections import Counter
 from itertools import combinations, pairwise
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 
 from slurm_launch.core.outcome import Outcome, Status
 from slurm_launch.rundir.events import Blame, Concluded, Judged, Problem, Running
@@ -16,6 +16,7 @@ from slurm_launch.supervisor.scheduling.scheduler import STEPS_A_SECOND
 from slurm_launch.supervisor.tasks import Clock, Notifier
 from tests.supervisor.simulation import END, START, Link, Suite, new_attempt, on_fake_clock, simulate
 
+SEEDS = int(os.environ.get("SIMULATION_SEEDS", 250))
 FAULTS = ("fail", "fail-and-hang", "hang", "crash", "exit-0", "lost", "restart-pytest")
 RACES = ("race", "race-in-a-stall")
 HARMLESS = ("skip", "xfail", "needs-gpus", "uses-gpus", "waits-for-gpus")
@@ -23,34 +24,35 @@ IDS = ("by-size", "by-gpus", "drawn")
 ENDS = ("silent", "other-tests", "hang-at-start", "bad-session", "bad-exit", "hang-at-exit")
 
 
-@st.composite
-def suites(draw, ends=True):
-    ranks, tests = draw(st.integers(2, 4)), draw(st.integers(1, 7))
-    rank, test = st.integers(0, ranks - 1), st.integers(0, tests - 1)
-    sizes = draw(st.dictionaries(test, st.integers(1, ranks)))
-    options = {"no-lockstep": draw(st.booleans()), "worlds": draw(st.sampled_from(["1", "2", "auto", "auto"]))}
-    default = draw(st.integers(1, ranks))
+def drawn_suite(seed, ends):
+    chance = random.Random(seed)
+    ranks, tests = chance.randint(2, 4), chance.randint(1, 7)
+
+    def some(choices, among=range(tests), most=tests):
+        return {key: chance.choice(choices) for key in chance.sample(among, chance.randint(0, min(most, len(among))))}
+
+    options = {"no-lockstep": chance.random() < 0.3, "worlds": chance.choice(["1", "2", "auto", "auto"])}
+    sizes, default = some(range(1, ranks + 1)), chance.randint(1, ranks)
     if default < ranks:
         options["test-ranks"] = str(default)
+    by_test = some((*FAULTS, *HARMLESS), most=4)
     # A try that has run ahead of a failure is void, so without lockstep a race need not count.
-    faults = FAULTS if options["no-lockstep"] else (*FAULTS, *RACES)
-    by_test = draw(st.dictionaries(test, st.tuples(rank, st.sampled_from((*faults, *HARMLESS))), max_size=4))
-    deeds = {(rank % sizes.get(test, default), test): deed for test, (rank, deed) in by_test.items()}
-    suite = Suite(ranks, tests, deeds, sizes=sizes, options=options, seed=draw(st.integers(0, 999)))
+    races = {} if options["no-lockstep"] else some(RACES, most=1)
+    deeds = {(chance.randrange(sizes.get(test, default)), test): deed for test, deed in (by_test | races).items()}
+    suite = Suite(ranks, tests, deeds, sizes=sizes, options=options, seed=seed, seconds=some([1, 2.5]))
     suite.ids = {
-        one: kind
-        for one, kind in draw(st.dictionaries(test, st.sampled_from(IDS))).items()
-        if kind != "drawn" or not any(one == other for _, other in deeds)
+        test: kind for test, kind in some(IDS).items() if test not in races and (kind != "drawn" or test not in by_test)
     }
-    suite.seconds = draw(st.dictionaries(test, st.sampled_from([1, 2.5])))
-    suite.locked, suite.death = draw(st.frozensets(test)), draw(st.sampled_from([0, 0, 5]))
-    suite.gpus, suite.import_seconds = draw(st.sampled_from([0, 0, ranks])), draw(st.sampled_from([0, 0, 2]))
+    suite.locked, suite.death = frozenset(some([True])), chance.choice([0, 0, 5])
+    suite.gpus, suite.import_seconds = chance.choice([0, 0, ranks]), chance.choice([0, 0, 2])
     plain = [one for one in range(tests) if one not in suite.ids and sizes.get(one, default) == default]
-    suite.needs = {later: earlier for earlier, later in pairwise(plain) if draw(st.integers(0, 3)) == 0}
-    suite.bad_starts = draw(st.dictionaries(st.integers(1, 5), st.sampled_from(["import", "crash"]), max_size=2))
+    suite.needs = {later: earlier for earlier, later in pairwise(plain) if chance.random() < 0.25}
+    suite.bad_starts = some(["import", "crash"], range(1, 6), most=2)
     if ends:
-        suite.ends = draw(st.dictionaries(st.integers(0, default - 1), st.sampled_from(ENDS), max_size=2))
-        suite.maxfail = draw(st.sampled_from((0, 0, 1, 2)))
+        suite.ends, suite.maxfail = (
+            some(ENDS, range(min([default, *sizes.values()])), most=2),
+            chance.choice((0, 0, 1, 2)),
+        )
     return suite
 
 
@@ -66,8 +68,9 @@ def results_of(verdict):
     return [result for result in verdict.results if result.judged.test != "test_it.py"]
 
 
-@given(suites())
-def test_a_run_always_ends_and_is_green_only_with_full_evidence_from_every_rank(suite):
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_run_always_ends_and_is_green_only_with_full_evidence_from_every_rank(seed):
+    suite = drawn_suite(seed, ends=True)
     verdict, _ = simulate(suite)
     if faulty_tests(suite) or set(suite.ends.values()) - {"other-tests"}:
         assert verdict.outcome is Outcome.FAILED
@@ -77,9 +80,9 @@ def test_a_run_always_ends_and_is_green_only_with_full_evidence_from_every_rank(
     assert not faulty_tests(suite) & set(map(number_of, green))
 
 
-@given(suites(ends=False))
-@settings(max_examples=300, phases=[Phase.generate])  # Shrinking takes minutes, and the suites are small.
-def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(suite):
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(seed):
+    suite = drawn_suite(seed, ends=False)
     verdict, ranks = simulate(suite)
     ledger, results = verdict.ledgers[0], results_of(verdict)
     assert ranks.collected <= {result.judged.test for result in results}
@@ -163,6 +166,18 @@ def test_a_shape_that_never_starts_is_given_up_and_the_other_tests_run():
     )
 
 
+def test_a_shape_is_given_up_though_its_failing_worlds_overlap():
+    options = {"worlds": "auto", "test-ranks": "1"}
+    verdict, ranks = simulate(Suite(4, 3, sizes={0: 2, 1: 2}, ends={0: "other-tests"}, options=options))
+    assert (verdict.counts["passed"], verdict.counts["not_run"]) == (1, 2) and len(ranks.lives) < 10
+
+
+def test_an_experiment_in_a_narrow_world_outlasts_one_that_fails_to_import():
+    options = {"worlds": "auto", "test-ranks": "1"}
+    verdict, _ = simulate(Suite(2, 1, {(0, 0): "uses-gpus"}, options=options, bad_starts={3: "import"}, gpus=2))
+    assert verdict.outcome is Outcome.PASSED
+
+
 def test_a_test_that_a_narrow_world_lacked_outlasts_two_worlds_that_fail_to_import():
     options, ids = {"worlds": "auto", "test-ranks": "1"}, {0: "drawn"}
     verdict, _ = simulate(Suite(2, 1, options=options, ids=ids, bad_starts={2: "import", 3: "import"}, gpus=2))
@@ -193,6 +208,11 @@ def test_a_collection_that_fails_while_a_node_is_cut_off_is_made_again():
 def test_one_stall_that_many_worlds_meet_in_collection_costs_no_attempt():
     verdict, _ = simulate(Suite(6, 12, ends={0: "collection-cut-off"}, options={"worlds": "auto", "test-ranks": "1"}))
     assert (verdict.outcome, verdict.counts["passed"]) == (Outcome.PASSED, 12)
+
+
+def test_a_stall_before_a_test_began_does_not_excuse_its_crash():
+    verdict, _ = simulate(Suite(2, 1, {(0, 0): "crash"}, ends={0: "stall-at-start"}))
+    assert verdict.outcome is Outcome.FAILED and not verdict.ledgers[0].retried
 
 
 def test_a_teardown_that_cannot_be_repeated_counts_whatever_the_cluster_did():

@@ -140,6 +140,9 @@ class Dispatcher:
     def _demands(self) -> dict[WorldKind, Demand]:
         to_collect = () if self.suite.maxfail_reached else self.plan.to_collect
         demands = self.suite.demands()
+        # Such a kind gets one world at a time. With more, one would always be starting, and it would never be given up.
+        for kind in demands.keys() & {kind for (kind, _), starts in self._starts.items() if starts.is_hopeless}:
+            demands[kind] = demands[kind]._replace(fresh=0, parallelism=0)
         return demands | {kind: Demand(1, 0, 1, None) for kind in to_collect if kind not in demands}
 
     # Orders.
@@ -205,12 +208,12 @@ class Dispatcher:
 
     def _on_lacking(self, world: WorldId, assignment: Assignment) -> None:
         """This world has not collected the test."""
-        case, suite = assignment.case, self.suite
+        case, suite, incomplete = assignment.case, self.suite, self._progress[world].incomplete
         if assignment.repeat_for:
             suite.on_repeat_ended(world, assignment, None)
-        elif world.narrow:
+        elif world.narrow and not (incomplete and suite.tries_of(case.id).experiment):  # That needs a narrow one.
             suite.widen(case, world)
-        elif not self._progress[world].incomplete:
+        elif not incomplete:
             summary = "an earlier world of its size collected this test, but a later one did not"
             suite.cut_off(world, case, Judged(case.id, Status.ERROR, summary=summary))
         else:

@@ -105,7 +105,8 @@ class Inquiry:
     async def handle_incident(self, incident: Incident) -> None:
         """Find out why the world cannot go on, and report that against a test or against the run."""
         self._attempt.debug(f"{self._step.name}: ending, after {incident.cause.name} {incident.stage.value}")
-        diagnosis, cluster = await self._watcher.examine(self._step, incident, self._since)
+        since = (incident.test and incident.test.timer.began) or self._since
+        diagnosis, cluster = await self._watcher.examine(self._step, incident, since)
         await self._prefer_a_dead_service(cluster)
         if incident.test and incident.cause is not Cause.INTERRUPTED:
             self._on_incident_in(incident.test, diagnosis, cluster)

@@ -20,6 +20,8 @@ OUR_TRACEBACK = re.compile(
     "|Task exception was never retrieved|INTERNALERROR"
 )
 TWO_BY_TWO = ("-N", "2", "--ntasks-per-node", "2")
+ONE_EACH = ("-N2",)
+ALONE = {"shape": ("--mpi=none",)}  # For what does not depend on other ranks. Each rank costs a start of pytest.
 # The nodes share this machine's few cores, and have no network that would be worth looking for.
 MPI_TUNING = {"OMPI_MCA_mpi_yield_when_idle": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^ofi,openib,uct"}
 # Put before a test file's own text.

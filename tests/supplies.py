@@ -50,6 +50,9 @@ def environment(path, *requirements, python=sys.executable):
     """A virtual environment with no pip of its own, which is the slow part of making one."""
     run(python, "-m", "venv", "--without-pip", path)
     pip("--python", f"{path}/bin/python", "install", *requirements)
+    # The suite starts a thousand pytests, and a sixth of each start is the garbage collector's look at pytest itself.
+    if (script := Path(path, "bin/pytest")).exists():
+        script.write_text(script.read_text().replace("\nif __name__", "\nimport gc; gc.freeze()\nif __name__"))
     return path
 
 

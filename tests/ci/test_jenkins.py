@@ -22,9 +22,10 @@ def pipeline(needs):
     def start(site, file):
         with (site.dir / "pyproject.toml").open("a") as config:
             config.write(PROFILE)
-        java_home = {"JAVA_HOME": str(Path(shutil.which("java")).resolve().parents[1])}
+        java = {"JAVA_HOME": str(Path(shutil.which("java")).resolve().parents[1])}
+        java["JAVA_OPTS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # It lives for only seconds.
         harness = Path(__file__).with_name("jenkins.groovy")
-        return site.spawn("groovy", harness, JENKINS / "vars/slurmLaunch.groovy", file, env=java_home)
+        return site.spawn("groovy", harness, JENKINS / "vars/slurmLaunch.groovy", file, env=java)
 
     return start
 

@@ -143,7 +143,8 @@ def test_a_red_run_fails_the_workflow_and_its_reports_are_kept(slurm, github):
 
 def test_nothing_from_the_far_side_of_ssh_is_obeyed(agent):
     agent.plain_tests(SUITE)
-    check_red_output(agent.run("--ssh=cluster", "--", "pytest", "-s", env=under_github(agent), expect=1).output)
+    run = agent.run("--ssh=cluster", "--", "pytest", "-s", env=under_github(agent), expect=1, shape=("-N2",))
+    check_red_output(run.output)
 
 
 def test_shards_of_a_workflow_go_through_ssh(agent, github):

@@ -8,6 +8,7 @@ import xml.etree.ElementTree as ET
 
 from tests import supplies
 from tests.cluster.harness import until
+from tests.site import ONE_EACH
 
 MPI4PY_FILES = ("test_cco_obj.py", "test_p2p_obj.py", "test_comm.py", "test_group.py")
 DUMP = "import json, os, sys; json.dump([sys.argv[1:], os.environ['V'], os.getcwd()], open(os.environ['SLURM_LAUNCH_RANK'], 'w'))"
@@ -121,7 +122,16 @@ def test_secrets_stay_private_and_the_run_sweeps_up_after_a_failure(slurm):
     slurm.plain_tests("def test_it(): assert os.environ['KEY'] == rank")
     url = "https://ci:swordfish@index.invalid"
     run = slurm.run(
-        "-v", "--env=KEY=hunter2", f"--install=echo {url}", "--", "env", f"URL={url}", "pytest", "-s", expect=1
+        "-v",
+        "--env=KEY=hunter2",
+        f"--install=echo {url}",
+        "--",
+        "env",
+        f"URL={url}",
+        "pytest",
+        "-s",
+        expect=1,
+        shape=ONE_EACH,
     )
     token = json.loads((run.dir / "private/spec.json").read_text())["token"]
     assert stat.S_IMODE((run.dir / "private").stat().st_mode) == 0o700
@@ -181,13 +191,13 @@ def test_artifacts_come_back_from_each_node_after_a_failure(slurm):
 
 
 def test_local_ranks_are_plain_processes_where_there_is_no_mpiexec(local, tmp_path):
-    # An environment of its own, since the shared one may have an mpiexec beside its Python.
-    bare = supplies.environment(
-        tmp_path / "env", "--no-index", "-f", supplies.wheelhouse(), *local.bin.parents[1].glob("*.whl"), "pytest"
-    )
-    local.env["PATH"] = f"{bare}/bin"
-    local.plain_tests("def test_it(): assert 'PMIX_RANK' not in os.environ and rank < 4")
-    assert local.run("--", "pytest").counts == {"passed": 1}
+    bare = local.bin
+    if (bare / "mpiexec").exists():  # From a wheel, on a machine that has no MPI.
+        wheels = ("--no-index", "-f", supplies.wheelhouse(), *bare.parents[1].glob("*.whl"))
+        bare = supplies.environment(tmp_path / "env", *wheels, "pytest") / "bin"
+    local.env["PATH"] = str(bare)
+    local.plain_tests("def test_it(): assert 'PMIX_RANK' not in os.environ and rank < 2")
+    assert local.run("--", "pytest", shape=ONE_EACH).counts == {"passed": 1}
 
 
 def test_it_runs_when_installed_alone_from_git(slurm):
@@ -201,9 +211,9 @@ def test_it_runs_when_installed_alone_from_git(slurm):
     hidden = f"/tmp/{slurm.dir.name}"
     try:
         env = supplies.environment(hidden, "-f", supplies.wheelhouse(), requirement)
-        slurm.mpi_tests("def test_it(): assert comm.allreduce(1) == 4")
+        slurm.mpi_tests("def test_it(): assert comm.allreduce(1) == 2")
         slurm.env["PATH"] = f"{env}/bin:{slurm.cluster.env['PATH']}"
-        assert slurm.run("--install=true", "--", slurm.bin / "pytest").counts == {"passed": 1}
+        assert slurm.run("--install=true", "--", slurm.bin / "pytest", shape=ONE_EACH).counts == {"passed": 1}
         until(lambda: not slurm.strays())
     finally:
         shutil.rmtree(hidden)
@@ -215,17 +225,17 @@ def test_mpich_works_through_pmi2_and_is_caught_alone_without_it(slurm):
         """
         def test_it(): assert MPI.get_vendor()[0] == "MPICH" and comm.allreduce(1) == comm.size
         def test_dies():
-            if rank == 3: os._exit(0)
+            if rank == 1: os._exit(0)
             comm.Barrier()
         def test_after(): comm.Barrier()
         """
     )
     # Not UCX, which takes these nodes for one machine, and now and then cannot unpack a peer's address in MPI_Init.
     slurm.env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
-    run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1)
+    run = slurm.run("--mpi=pmi2", "--", env / "bin/pytest", expect=1, shape=ONE_EACH)
     assert run.counts == {"passed": 2, "failed": 1}, run.output
-    assert "rank 3 on n2 exited" in run.failure("test_dies")
-    assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4).output
+    assert "rank 1 on n2 exited" in run.failure("test_dies")
+    assert "--mpi=pmi2" in slurm.run("--mpi=none", "--", env / "bin/pytest", expect=4, shape=ONE_EACH).output
 
 
 def test_a_failed_sweep_only_warns(local):

@@ -11,6 +11,7 @@ import pytest
 
 from tests import supplies
 from tests.cluster.harness import until
+from tests.site import ONE_EACH
 
 # Each test notes that it ran. The one in the middle waits, the first time, for the fault.
 SUITE = """
@@ -33,7 +34,7 @@ def test_after(): note("after")
 
 def start_and_wait(site, *options, **how):
     site.mpi_tests(SUITE)
-    run = site.start(*options, "--", "pytest", "-p", "no:cacheprovider", **how)
+    run = site.start(*options, "--", "pytest", "-p", "no:cacheprovider", shape=ONE_EACH, **how)
     until(lambda: (site.dir / "waiting").exists(), what=lambda: run.output)
     until(lambda: run.events("Judged"))  # The journal takes a moment to show a test that has passed.
     return run
@@ -179,7 +180,7 @@ def test_local_ranks_exit_when_they_lose_their_supervisor_whose_process_id_is_ne
 
 def test_detach_then_cancel(site):
     site.mpi_tests(SUITE)
-    run = site.start("--detach", "--", "pytest").wait(0)
+    run = site.start("--detach", "--", "pytest", shape=ONE_EACH).wait(0)
     assert run.output == f"{run.dir}\n"
     until((site.dir / "waiting").exists)
     site.tool("cancel", run.dir)

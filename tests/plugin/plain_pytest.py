@@ -17,6 +17,8 @@ def start(directory, files, *words, bin=None, **env):
     for name, text in files.items():
         (directory / name).write_text(textwrap.dedent(text))
     argv = [bin / "python" if bin else sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *words]
+    if not bin:
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # Those of this suite's own environment.
     env = {**os.environ, "PYTHONPATH": str(supplies.CHECKOUT), **env}
     return subprocess.Popen(argv, cwd=directory, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from tests.site import ALONE
+
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
 PLAIN = {"shape": (*PAIR["shape"], "--mpi=none")}
 # It passes only if no message is left over from the test before it.
@@ -45,7 +47,7 @@ def test_a_loop_that_runs_tests_in_its_own_way_is_refused_by_name(local):
         """,
     )
     local.write("test_it.py", "def test_it(): open('ran', 'w')")
-    run = local.run("--", "python", "-m", "pytest", "-p", "my_scheduler", expect=4, **PLAIN)
+    run = local.run("--", "python", "-m", "pytest", "-p", "my_scheduler", expect=4, **ALONE)
     assert "the plugin my_scheduler schedules tests" in run.result["cause"] and not (local.dir / "ran").exists()
 
 
@@ -145,7 +147,7 @@ def test_stacks_come_though_a_library_has_claimed_every_signal(local):
         def test_hangs(): time.sleep(500)
         """
     )
-    assert "in test_hangs" in local.run("--", "pytest", expect=1, **PLAIN).failure("test_hangs")
+    assert "in test_hangs" in local.run("--", "pytest", expect=1, **ALONE).failure("test_hangs")
 
 
 def test_mocks_do_not_reach_the_plugin(any_pytest):
@@ -166,24 +168,24 @@ def test_mocks_do_not_reach_the_plugin(any_pytest):
         def test_fails(): assert False, "its own reason"
         """
     )
-    run = any_pytest.run("--", "pytest", expect=1, **PLAIN)
+    run = any_pytest.run("--", "pytest", expect=1, **ALONE)
     assert run.counts == {"passed": 1, "failed": 1} and "its own reason" in run.result["cause"]
 
 
 def test_it_loads_from_any_path_and_nothing_of_a_run_is_collected(local):
     local.dir /= "fork:topic"
     local.write("halo.py", '"""\n>>> 1\n1\n"""')
-    first = local.run("--", "pytest", "--doctest-modules", run_dir=local.dir / "first", **PLAIN)
+    first = local.run("--", "pytest", "--doctest-modules", run_dir=local.dir / "first", **ALONE)
     local.write("first/artifacts/test_saved.py", "def test_saved(): assert False")
-    second = local.run("--", "pytest", "--doctest-modules", run_dir=local.dir / "second", **PLAIN)
+    second = local.run("--", "pytest", "--doctest-modules", run_dir=local.dir / "second", **ALONE)
     assert first.counts == second.counts == {"passed": 1}
 
 
 def test_a_conftest_may_leave_by_os_exit_but_not_hide_a_failure(any_pytest):
     any_pytest.write("conftest.py", "import os\ndef pytest_sessionfinish(): os._exit(0)")
     any_pytest.plain_tests("def test_good(): pass\ndef test_bad(): assert False")
-    assert any_pytest.run("--", "pytest", "-k", "good", **PLAIN).counts == {"passed": 1}
-    assert any_pytest.run("--", "pytest", expect=1, **PLAIN).counts == {"passed": 1, "failed": 1}
+    assert any_pytest.run("--", "pytest", "-k", "good", **ALONE).counts == {"passed": 1}
+    assert any_pytest.run("--", "pytest", expect=1, **ALONE).counts == {"passed": 1, "failed": 1}
 
 
 def test_a_conftest_may_start_python_again(local):
@@ -223,7 +225,7 @@ def test_ranks_that_go_on_together_after_a_failed_subtest_are_not_called_stuck(l
 
 def test_several_pytests_at_once_on_one_rank_are_refused_with_advice(local):
     local.plain_tests("def test_it(): time.sleep(500)")
-    run = local.run("--", "sh", "-c", "pytest & pytest; wait", expect=4, **PLAIN)
+    run = local.run("--", "sh", "-c", "pytest & pytest; wait", expect=4, **ALONE)
     assert "torchrun" in run.result["cause"] and "--torch-env" in run.result["cause"]
 
 
@@ -237,7 +239,7 @@ def test_tox_is_told_what_to_pass_on_and_then_works_as_does_uv(local):
     advice = re.search("pass_env = .*", local.run("--", "tox", expect=1, **alone).output)[0]
     local.write("tox.ini", config + advice)
     assert local.run("--", "tox", **alone).counts == {"passed": 1}
-    assert local.run("--", "uv", "run", "--no-project", "--offline", "pytest", **PLAIN).counts == {"passed": 1}
+    assert local.run("--", "uv", "run", "--no-project", "--offline", "pytest", **ALONE).counts == {"passed": 1}
 
 
 def test_list_lines_may_carry_pytests_own_arguments(any_pytest):
@@ -247,7 +249,7 @@ def test_list_lines_may_carry_pytests_own_arguments(any_pytest):
     for name in ("ops/test_sum", "ops/test_sort", "test_read", "test_write", "test_unlisted"):
         any_pytest.write(f"{name}.py", f"def {name.rpartition('/')[2]}(): pass")
     any_pytest.write("list", 'models test_read.py -k "dense and not huge"\nops test_write.py --ignore=ops/test_sort.py')
-    run = any_pytest.run("--test-list=list", "--", "pytest", **PLAIN)
+    run = any_pytest.run("--test-list=list", "--", "pytest", **ALONE)
     assert set(run.cases) == {"test_dense", "test_sum", "test_write"}
 
 

@@ -4,6 +4,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+from tests.site import ALONE
 from tests.supplies import PLUGINS
 
 PAIR = {"shape": ("-N2", "--mpi=none", "--failure-grace=1")}
@@ -64,8 +65,8 @@ def test_a_threshold_with_no_data_is_red_and_no_cov_on_fail_makes_no_report(loca
     local.use(*PLUGINS)
     local.plain_tests("def test_it(): assert not os.environ.get('BREAK')")
     words = ("--", "pytest", "--cov=absent", "--cov-fail-under=1", "--no-cov-on-fail")
-    assert "below the required 1%" in local.run(*words, expect=1, **PAIR).result["cause"]
-    assert not local.run(*words, expect=1, env={"BREAK": "1"}, **PAIR).events("Problem")
+    assert "below the required 1%" in local.run(*words, expect=1, **ALONE).result["cause"]
+    assert not local.run(*words, expect=1, env={"BREAK": "1"}, **ALONE).events("Problem")
 
 
 def test_coverage_run_leaves_one_data_file_where_it_was_told_to(local):

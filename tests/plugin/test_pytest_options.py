@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests import supplies
-from tests.site import junit_cases
+from tests.site import ALONE, junit_cases
 from tests.supplies import PLUGINS
 
 PAIR = {"shape": ("-N2", "--mpi=none")}
@@ -56,11 +56,11 @@ def test_each_kind_of_result_is_counted_and_named_as_pytest_does(local):
 
 def test_selection_and_no_capture(local):
     local.plain_tests(KINDS)
-    chosen = local.run("--", "pytest", "-k", "slow or passes and not xpasses", **PAIR)
+    chosen = local.run("--", "pytest", "-k", "slow or passes and not xpasses", **ALONE)
     assert list(chosen.cases) == ["test_passes", "test_slow"] and "visible" not in chosen.output
     assert "visible 1" in local.run("--", "pytest", "-m", "slow", "-s", **PAIR).output
-    assert local.run("--", "pytest", "-k", "nothing", expect=5, **PAIR).result["outcome"] == "no-tests"
-    listed = local.run("--", "pytest", "--collect-only", **PAIR)
+    assert local.run("--", "pytest", "-k", "nothing", expect=5, **ALONE).result["outcome"] == "no-tests"
+    listed = local.run("--", "pytest", "--collect-only", **ALONE)
     assert "test_it.py::TestCase::test_method" in listed.output and not listed.counts
 
 
@@ -131,20 +131,20 @@ def test_a_pytest_that_a_test_starts_is_an_ordinary_one(local):
             assert not [entry for entry in sys.path if entry.endswith(".pyz")]
         """
     )
-    assert local.run("--", "pytest", **PAIR).counts == {"passed": 1}
+    assert local.run("--", "pytest", **ALONE).counts == {"passed": 1}
 
 
 def test_pytest_exit_ends_the_run_red(local):
     local.plain_tests("def test_a(): pytest.exit('no licence', 0)\ndef test_b(): pass")
-    run = local.run("--", "pytest", expect=1, **PAIR)
+    run = local.run("--", "pytest", expect=1, **ALONE)
     assert "no licence" in run.result["cause"] and run.counts == {"not_run": 2}
 
 
 def test_collection_errors_stop_the_run_unless_pytest_is_told_to_go_on(local):
     local.write("test_bad.py", "def oops(")
     local.plain_tests("def test_it(): pass")
-    assert local.run("--", "pytest", expect=1, **PAIR).counts == {"error": 1}
-    assert local.run("--", "pytest", "--continue-on-collection-errors", expect=1, **PAIR).counts == {
+    assert local.run("--", "pytest", expect=1, **ALONE).counts == {"error": 1}
+    assert local.run("--", "pytest", "--continue-on-collection-errors", expect=1, **ALONE).counts == {
         "error": 1,
         "passed": 1,
     }
@@ -161,7 +161,7 @@ def test_collection_errors_stop_the_run_unless_pytest_is_told_to_go_on(local):
 def test_pytests_usage_errors_and_xdist_are_exit_4(local, words, message):
     local.use(*PLUGINS)
     local.plain_tests("def test_it(): pass")
-    assert message in local.run("--", "pytest", *words, expect=4, **PAIR).output
+    assert message in local.run("--", "pytest", *words, expect=4, **ALONE).output
 
 
 def test_a_terminal_gets_one_status_line_with_the_current_test(local):
@@ -203,12 +203,12 @@ def test_a_waived_failure_neither_stops_a_script_nor_excuses_its_status(local):
     local.plain_tests("def test_broken(): assert False", "test_b.py")
     local.write("waives", "test_a.py UNSTABLE")
     script = ("--waives=waives", "--", "sh", "-c")
-    assert local.run(*script, "pytest test_a.py && pytest test_b.py", expect=1, **PAIR).counts == {
+    assert local.run(*script, "pytest test_a.py && pytest test_b.py", expect=1, **ALONE).counts == {
         "xfailed": 1,
         "failed": 1,
     }
-    local.run(*script, "pytest test_a.py; false", expect=1, **PAIR)
-    local.run(*script, "pytest test_a.py || exit 2", **PAIR)
+    local.run(*script, "pytest test_a.py; false", expect=1, **ALONE)
+    local.run(*script, "pytest test_a.py || exit 2", **ALONE)
 
 
 def test_each_session_of_a_script_keeps_its_own_wishes(local):
@@ -217,11 +217,11 @@ def test_each_session_of_a_script_keeps_its_own_wishes(local):
     local.plain_tests("import lib\ndef test_a(): lib.pick(rank)", "test_a.py")
     local.plain_tests("def test_b(): assert False", "test_b.py")
     first = "pytest --collect-only test_a.py && pytest test_a.py --cov=lib --cov-fail-under=100 --junitxml=a.xml"
-    run = local.run("--", "sh", "-c", f"{first} && pytest test_a.py --junitxml=lib.py/b.xml", expect=1, **PAIR)
+    run = local.run("--", "sh", "-c", f"{first} && pytest test_a.py --junitxml=lib.py/b.xml", expect=1, **ALONE)
     assert run.counts == {"passed": 2} and "below the required 100" in run.result["cause"]
     assert run.cases.keys() - junit_cases(local.dir / "a.xml").keys() == {"test_a (session 3)"}
     assert "warning: could not write --junitxml" in run.output
-    stopped = local.run("--", "sh", "-c", "pytest -x test_b.py; pytest test_a.py", expect=1, **PAIR)
+    stopped = local.run("--", "sh", "-c", "pytest -x test_b.py; pytest test_a.py", expect=1, **ALONE)
     assert stopped.counts == {"failed": 1, "not_run": 1} and "timed out" not in stopped.output
 
 
@@ -244,5 +244,5 @@ def test_the_crash_of_a_forked_child_is_not_taken_for_the_ranks_stack(local):
     local.plain_tests(
         "def test_forks():\n    os.wait() if os.fork() else os.abort()\n@pytest.mark.launch(timeout=1)\ndef test_hangs(): time.sleep(500)"
     )
-    text = local.run("--", "pytest", expect=1, **PAIR).failure("test_hangs")
+    text = local.run("--", "pytest", expect=1, **ALONE).failure("test_hangs")
     assert "in test_hangs" in text.partition("the end of its output")[0]

@@ -1,5 +1,8 @@
 """Shapes from other projects' markers."""
 
+import json
+import re
+
 import pytest
 
 from tests import supplies
@@ -105,7 +108,7 @@ def test_pytest_isolate_leaves_gpus_and_the_time_limit_to_the_supervisor(tmp_pat
 
 
 @pytest.mark.torch
-def test_pytorchs_classes_say_how_many_devices_a_test_uses(needs, tmp_path):
+def test_pytorchs_classes_say_how_many_devices_a_test_uses_and_get_new_workers_after_theirs_have_ended(needs, tmp_path):
     source = """
         from torch.testing._internal import common_distributed as common
         class TestSpawns(common.MultiProcessTestCase):
@@ -124,13 +127,7 @@ def test_pytorchs_classes_say_how_many_devices_a_test_uses(needs, tmp_path):
         class TestContinuous(common.MultiProcContinuousTest):
             def test_unset(self): pass
     """
-    expected = on_devices(property=2, decorated=4, required=3, unknown=WHOLE_NODE, unset=WHOLE_NODE)
-    assert read(tmp_path, source, bin=torch_bin()) == expected
-
-
-@pytest.mark.torch
-def test_a_class_whose_workers_have_ended_gets_new_ones(needs, tmp_path):
-    source = """
+    more = """
         import multiprocessing.pool
         from torch.testing._internal.common_distributed import MultiProcContinuousTest
         class TestContinuous(MultiProcContinuousTest):
@@ -143,8 +140,16 @@ def test_a_class_whose_workers_have_ended_gets_new_ones(needs, tmp_path):
             def test_2(self): self._pool_cache.setdefault(1, multiprocessing.pool.ThreadPool(1)).close()
             def test_4(self): assert not self._pool_cache
     """
-    conftest = CONFTEST + "\n    def pytest_collection_modifyitems(items): items.sort(key=lambda item: item.name)"
-    assert "4 passed" in output_of(start(tmp_path, {"conftest.py": conftest, "test_it.py": source}, bin=torch_bin()))
+    conftest = """
+    def pytest_collection_modifyitems(items): items.sort(key=lambda item: item.name)
+    def pytest_runtest_protocol(item): return item.path.name == "test_read.py" or None
+    """
+    files = {"conftest.py": CONFTEST + conftest, "test_read.py": source, "test_run.py": more}
+    output = output_of(start(tmp_path, files, bin=torch_bin()))
+    shapes, conventions, needs = json.loads(re.search("ANSWER (.*)", output)[1])
+    expected, _ = on_devices(property=2, decorated=4, required=3, unknown=WHOLE_NODE, unset=WHOLE_NODE)
+    assert expected.items() <= shapes.items() and conventions == OWN_RANKS and not needs
+    assert "4 passed" in output
 
 
 @pytest.mark.parametrize(

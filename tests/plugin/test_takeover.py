@@ -6,7 +6,7 @@ import re
 import shlex
 import xml.etree.ElementTree as ET
 
-from tests.site import junit_cases
+from tests.site import ALONE, junit_cases
 from tests.supplies import CHECKOUT, PLUGINS
 
 PAIR = {"shape": ("-N2", "--failure-grace=1", "--test-timeout=20")}
@@ -40,16 +40,16 @@ def test_the_cache_has_every_ranks_failures_and_selects_the_same_in_every_step(a
 
 def test_a_cache_that_cannot_be_written_is_a_warning(local):
     local.write("test_it.py", "def test_it(cache): cache.set('key', 1)")
-    run = local.run("--", "pytest", "-o", "cache_dir=/proc/none/cache", "--lf", **PLAIN)
+    run = local.run("--", "pytest", "-o", "cache_dir=/proc/none/cache", "--lf", **ALONE)
     assert "could not write pytest's cache" in run.output
 
 
 def test_yesterdays_junit_file_does_not_outlive_a_broken_conftest(local):
     local.write("test_it.py", "def test_it(): pass")
     local.write("ci.sh", "#!/bin/sh\nexec pytest --junitxml=$0.xml")
-    local.run("--judge=pytest", "--", "./ci.sh", **PLAIN)
+    local.run("--judge=pytest", "--", "./ci.sh", **ALONE)
     local.write("conftest.py", "import absent")
-    local.run("--judge=pytest", "--", "./ci.sh", expect=1, **PLAIN)
+    local.run("--judge=pytest", "--", "./ci.sh", expect=1, **ALONE)
     assert [kind for kind, _ in junit_cases(local.dir / "ci.sh.xml").values()] == ["error"]
 
 

@@ -51,7 +51,7 @@ def test_a_test_runs_mpiexec_in_its_slots(slurm):
             assert subprocess.check_output(argv, text=True).count("2") == 2
         """
     )
-    assert slurm.run("--", "pytest").counts == {"passed": 1}
+    assert slurm.run("--", "pytest", shape=("-N1", "-n2")).counts == {"passed": 1}
 
 
 def test_neighbours_get_ports_of_their_own_and_a_clash_over_a_fixed_one_is_not_the_tests_fault(local):

@@ -5,14 +5,16 @@ import shlex
 
 import pytest
 
+from tests.site import ALONE, ONE_EACH
+
 BRISK = ("--failure-grace=1", "--test-timeout=30")
-AFTER = "\ndef test_after(): assert comm.allreduce(1) == 4\n"
+AFTER = "\ndef test_after(): assert comm.allreduce(1) == comm.size > 1\n"
 
 
-def run_with_one_after(site, text, *options):
+def run_with_one_after(site, text, **how):
     path = site.mpi_tests(text)
     path.write_text(path.read_text() + AFTER)
-    run = site.run(*BRISK, "--install", "echo >> installs", *options, "--", "pytest", expect=1)
+    run = site.run(*BRISK, "--install", "echo >> installs", "--", "pytest", expect=1, **how)
     assert run.cases["test_after"][0] == "passed"
     assert (site.dir / "installs").read_text() == "\n\n"
     assert len(run.events("Judged")) == len(run.cases)
@@ -86,26 +88,27 @@ def test_a_rank_that_dies_is_named_with_its_true_end(site):
                 print("last words", flush=True)
                 how()
             comm.Barrier()
-        def test_segfault(): die(2, lambda: ctypes.string_at(0))
+        def test_segfault(): die(1, lambda: ctypes.string_at(0))
         def test_sigkill(): die(1, lambda: os.kill(os.getpid(), signal.SIGKILL))
         def test_sigterm(): die(0, lambda: os.kill(os.getpid(), signal.SIGTERM))
-        def test_exit(): die(3, lambda: os._exit(0))
-        def test_abort(): die(2, lambda: comm.Abort(5))
+        def test_exit(): die(0, lambda: os._exit(0))
+        def test_abort(): die(1, lambda: comm.Abort(5))
         """,
+        shape=ONE_EACH,
     )
     first, second = site.nodes[:2]
     for test, words in {
-        "test_segfault": f"rank 2 on {second} was killed by SIGSEGV",
-        "test_sigkill": f"rank 1 on {first} was killed by SIGKILL",
+        "test_segfault": f"rank 1 on {second} was killed by SIGSEGV",
+        "test_sigkill": f"rank 1 on {second} was killed by SIGKILL",
         "test_sigterm": f"rank 0 on {first} was killed by SIGTERM",
-        "test_exit": f"rank 3 on {second} exited with status 0",
+        "test_exit": f"rank 0 on {first} exited with status 0",
     }.items():
         assert run.failure(test).startswith(words) and "last words" in run.failure(test)
     abort = run.failure("test_abort")
-    assert f"rank 2 on {second}: the end of its output ---\nlast words" in abort
+    assert f"rank 1 on {second}: the end of its output ---\nlast words" in abort
     # Open MPI 5 may be killed before it has said who aborted.
     assert abort.startswith(
-        f"rank 2 on {second}" if "MPI_ABORT was invoked" in abort else ("the step was killed", "rank 2")
+        f"rank 1 on {second}" if "MPI_ABORT was invoked" in abort else ("the step was killed", "rank 1")
     )
     assert "in string_at" in run.failure("test_segfault")
     assert len(run.result["attempts"]) == 1
@@ -141,7 +144,7 @@ def test_the_rerun_command_runs_just_that_test(local):
         def test_it(value): assert value == "c" and os.environ["KEY"]
         """
     )
-    run = local.run("--env", "KEY=1", "--", "pytest", expect=1)
+    run = local.run("--env", "KEY=1", "--", "pytest", expect=1, **ALONE)
     again = local.spawn(*shlex.split(re.search("^rerun: (.*)", run.output, re.MULTILINE)[1]), env={"KEY": "1"})
     assert "failed (exit 1): 1 failed in" in again.wait(1).output
 
@@ -172,7 +175,7 @@ def test_a_conftest_may_put_the_rank_into_node_ids(local):
     local.mpi_tests(
         "@pytest.mark.parametrize('word', set('abcdefgh'))\ndef test_it(word): assert len(set(comm.allgather(word))) == 1"
     )
-    run = local.run("--", "pytest")
+    run = local.run("--", "pytest", shape=ONE_EACH)
     assert set(run.cases) == {f"test_it[{word}]" for word in "abcdefgh"}
     assert f"PYTHONHASHSEED={run.result['hash_seed']}" in run.output
 
@@ -184,12 +187,12 @@ IMPORT_MPI = "from mpi4py import MPI\n"
 @pytest.mark.parametrize(
     ("file", "text", "words"),
     [
-        ("test_x.py", EARLY + "if rank == 3: import absent\n" + IMPORT_MPI, "rank 3 on {}: collection failed"),
-        ("conftest.py", EARLY + "if rank == 3: import absent\n" + IMPORT_MPI, "No module named 'absent'"),
+        ("test_x.py", EARLY + "if rank == 1: import absent\n" + IMPORT_MPI, "rank 1 on {}: collection failed"),
+        ("conftest.py", EARLY + "if rank == 1: import absent\n" + IMPORT_MPI, "No module named 'absent'"),
         (
             "test_x.py",
-            EARLY + "if rank == 3: os.abort()\n" + IMPORT_MPI,
-            "rank 3 on {} was killed by SIGABRT in import",
+            EARLY + "if rank == 1: os.abort()\n" + IMPORT_MPI,
+            "rank 1 on {} was killed by SIGABRT in import",
         ),
         (
             "test_x.py",
@@ -198,8 +201,8 @@ IMPORT_MPI = "from mpi4py import MPI\n"
         ),
         (
             "test_x.py",
-            EARLY + IMPORT_MPI + "import atexit\nif rank == 3: atexit.register(os._exit, 9)\n",
-            "rank 3 on {} exited with status 9 after the last test",
+            EARLY + IMPORT_MPI + "import atexit\nif rank == 1: atexit.register(os._exit, 9)\n",
+            "rank 1 on {} exited with status 9 after the last test",
         ),
     ],
     ids=["import", "conftest", "crash", "init", "finalize"],
@@ -207,7 +210,7 @@ IMPORT_MPI = "from mpi4py import MPI\n"
 def test_a_failure_outside_any_test_is_a_named_error(slurm, file, text, words):
     slurm.write("test_y.py", "def test_it(): pass")
     slurm.write(file, text)
-    assert words.format(slurm.nodes[1]) in slurm.run(*BRISK, "--", "pytest", expect=1).output
+    assert words.format(slurm.nodes[1]) in slurm.run(*BRISK, "--", "pytest", expect=1, shape=ONE_EACH).output
 
 
 def test_a_hang_in_mpi_init_or_finalize_is_a_bounded_named_error(slurm):
@@ -238,16 +241,17 @@ def test_a_world_of_the_wrong_size_is_never_green(slurm, imported):
         "--",
         "pytest",
         expect=4,
+        shape=ONE_EACH,
     )
     assert "MPI's world has size 1" in run.output and "--mpi=pmix" in run.output
 
 
 @pytest.mark.parametrize(
-    "command", ["python -I -m pytest", "PYTEST_PLUGINS= pytest", "[ $SLURM_LAUNCH_RANK = 2 ] || pytest"]
+    "command", ["python -I -m pytest", "PYTEST_PLUGINS= pytest", "[ $SLURM_LAUNCH_RANK = 1 ] || pytest"]
 )
 def test_a_pytest_that_never_reports_is_not_green(local, command):
     local.write("test_it.py", "def test_it(): pass")
-    run = local.start("--", "sh", "-c", f"{command}; true").wait(1)
+    run = local.start("--", "sh", "-c", f"{command}; true", shape=ONE_EACH).wait(1)
     assert "pytest never reported" in run.result["cause"] and "python -I" in run.failure("failed")
 
 
@@ -261,13 +265,13 @@ def test_a_flood_of_output_does_not_take_the_run_down(slurm):
         def test_after(): pass
         """
     )
-    run = slurm.run("--", "pytest", expect=1)
+    run = slurm.run("--", "pytest", expect=1, shape=ONE_EACH)
     assert run.counts == {"passed": 1, "failed": 1} and "]]><a &" in run.failure("test_floods")
     assert sum(path.stat().st_size for path in run.dir.rglob("*")) < 20 << 20
 
 
 def test_a_daemon_that_a_test_leaves_neither_blocks_the_next_step_nor_survives(slurm):
-    run_with_one_after(slurm, "def test_leaks():\n    os.system('setsid sleep 500 &')\n    assert rank")
+    run_with_one_after(slurm, "def test_leaks():\n    os.system('setsid sleep 500 &')\n    assert rank", shape=ONE_EACH)
 
 
 def test_waiting_between_tests_does_not_starve_mpi(slurm):
@@ -277,13 +281,13 @@ def test_waiting_between_tests_does_not_starve_mpi(slurm):
             data = bytearray(8 << 20)
             if rank == 0:
                 MPI.Attach_buffer(bytearray(9 << 20))
-                comm.Bsend(data, 2)
-            if rank == 2:
+                comm.Bsend(data, 1)
+            if rank == 1:
                 time.sleep(0.3)
                 comm.Recv(data, 0)
         """
     )
-    slurm.run("--test-timeout=20", "--env=OMPI_MCA_btl_vader_single_copy_mechanism=none", "--", "pytest")
+    slurm.run("--test-timeout=20", "--", "pytest", shape=ONE_EACH)
 
 
 def test_without_lockstep_a_rank_may_run_ahead_and_failures_are_still_true(local):
@@ -297,5 +301,5 @@ def test_without_lockstep_a_rank_may_run_ahead_and_failures_are_still_true(local
         def test_last(): pass
         """
     )
-    run = local.run("--no-lockstep", "--test-timeout=20", "--", "pytest", expect=1)
+    run = local.run("--no-lockstep", "--test-timeout=20", "--", "pytest", expect=1, shape=ONE_EACH)
     assert run.counts == {"passed": 3, "failed": 1} and "rank 1" in run.failure("test_dies")

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from pytest_split.algorithms import Algorithms
 
 from slurm_launch.core.protocol import Item
+from slurm_launch.supervisor.suite.case import read_marker
 from slurm_launch.supervisor.suite.selection import shard
+from tests.site import ALONE
 from tests.supplies import PLUGINS
 
 PAIR = {"shape": ("-N2",)}
@@ -37,8 +39,8 @@ def test_shards_are_exactly_those_of_pytest_split(tests, durations, splits):
         ]
 
 
-def test_a_list_selects_and_waives_are_shown_with_their_reasons(site):
-    site.plain_tests(
+def test_a_list_selects_and_waives_are_shown_with_their_reasons(local):
+    local.plain_tests(
         """
         def test_unlisted(): assert False
         class TestB:
@@ -51,12 +53,12 @@ def test_a_list_selects_and_waives_are_shown_with_their_reasons(site):
         def test_alone(): pass
         """
     )
-    site.plain_tests("@pytest.mark.slow\ndef test_slow(): assert False\ndef test_quick(): pass", "unit/test_unit.py")
+    local.plain_tests("@pytest.mark.slow\ndef test_slow(): assert False\ndef test_quick(): pass", "unit/test_unit.py")
     listed = [f"test_it.py::test_{name}" for name in ("skip", "xfail", "elsewhere", "unstable", "alone ISOLATION")]
-    site.write(
+    local.write(
         "list", "\n".join(['test_it.py::TestB::test_y[a b, "c"] TIMEOUT (90)', 'unit -m "not (slow or big)"', *listed])
     )
-    site.write(
+    local.write(
         "waives",
         """
         test_it.py::test_skip SKIP (it's flaky: https://bugs.example/12)
@@ -66,7 +68,9 @@ def test_a_list_selects_and_waives_are_shown_with_their_reasons(site):
         test_it.py::test_removed SKIP
         """,
     )
-    run = site.run("--test-list=list", "--waives=waives", "--platform=H100", "--test-timeout=1", "--", "pytest", **PAIR)
+    run = local.run(
+        "--test-list=list", "--waives=waives", "--platform=H100", "--test-timeout=1", "--", "pytest", **PAIR
+    )
     assert run.counts == {"passed": 4, "skipped": 1, "xfailed": 2}
     for reason in ("it's flaky: https://bugs.example/12", "was SKIP until 1.4", "one in ten"):
         assert (
@@ -82,7 +86,7 @@ def test_a_list_selects_and_waives_are_shown_with_their_reasons(site):
 def test_a_listed_id_that_matches_nothing_is_an_error(local):
     local.plain_tests("def test_it(): open('ran', 'w')")
     local.write("list", "test_it.py\n\ntest_it.py::test_i")
-    assert "list:3: test_it.py::test_i" in local.run("--test-list=list", "--", "pytest", expect=4, **PAIR).output
+    assert "list:3: test_it.py::test_i" in local.run("--test-list=list", "--", "pytest", expect=4, **ALONE).output
     assert not (local.dir / "ran").exists()
 
 
@@ -92,7 +96,7 @@ def test_shard_prints_what_run_runs_and_report_merges_the_shards(local):
     runs = []
     for group, code in ((1, 1), (2, 0)):
         words = ("--splits=2", f"--group={group}", "--durations-path=durations.json", "--", "pytest")
-        runs.append(local.run(*words, expect=code, **PAIR))
+        runs.append(local.run(*words, expect=code, **ALONE))
         assert local.tool("shard", *words).output.split() == [f"test_it.py::{name}" for name in runs[-1].cases]
     local.tool("report", "-o", "merged", *(run.dir for run in runs), expect=1)
     assert json.loads((local.dir / "merged/result.json").read_text())["counts"]["passed"] == 4
@@ -115,13 +119,21 @@ def test_shard_prints_what_run_runs_and_report_merges_the_shards(local):
 def test_a_missing_durations_file_or_a_clash_with_pytest_split_is_an_error(local, words, message):
     local.use(*PLUGINS)
     local.plain_tests("def test_it(): pass")
-    assert message in local.run("--splits=2", "--group=1", *words, expect=4, **PAIR).output
+    assert message in local.run("--splits=2", "--group=1", *words, expect=4, **ALONE).output
 
 
-@pytest.mark.parametrize("arguments", ["2", "ranks=0", "rank=2", "timeout='soon'"])
-def test_a_bad_marker_names_its_test(local, arguments):
-    local.plain_tests(f"@pytest.mark.launch({arguments})\ndef test_it(): pass")
-    assert "test_it.py::test_it: @pytest.mark.launch" in local.run("--", "pytest", expect=4, shape=()).output
+def test_a_bad_marker_names_its_test(local):
+    local.plain_tests("@pytest.mark.launch(2)\ndef test_it(): pass")
+    assert "test_it.py::test_it: @pytest.mark.launch" in local.run("--", "pytest", expect=4, **ALONE).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [({"ranks": 0}, "ranks=0"), ({"rank": 2}, "not rank"), ({"timeout": "soon"}, "soon"), ({"gpus": True}, "gpus=")],
+)
+def test_a_marker_takes_only_what_makes_sense(arguments, words):
+    with pytest.raises(ValueError, match=words):
+        read_marker(json.dumps(arguments))
 
 
 def test_shards_share_a_hash_seed_and_shards_of_different_suites_do_not_merge(local):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from slurm_launch.client.ssh import transfer
-from tests.site import junit_cases
+from tests.site import ONE_EACH, junit_cases
 
 SSH = ("--ssh", "cluster")
 WAITS = "def test_first(): pass\ndef test_waits():\n    while not os.path.exists(os.environ['GO']): time.sleep(0.05)"
@@ -13,7 +13,7 @@ WAITS = "def test_first(): pass\ndef test_waits():\n    while not os.path.exists
 
 def test_the_tree_goes_out_and_the_results_come_back(agent, sshd):
     agent.mpi_tests(
-        "def test_data(): assert open('data/a b.txt').read() == os.environ['V']\ndef test_fails(): assert rank != 2"
+        "def test_data(): assert open('data/a b.txt').read() == os.environ['V']\ndef test_fails(): assert rank != 1"
     )
     agent.write("data/a b.txt", "it's $here")
     agent.write("setup.sh", "true")
@@ -29,10 +29,10 @@ def test_the_tree_goes_out_and_the_results_come_back(agent, sshd):
         agent.dir / "setup.sh",
         "--artifacts=data/*",
     )
-    run = agent.run(*SSH, *options, "--", "pytest", "--junitxml=out/mine.xml", expect=1)
-    assert run.counts == {"passed": 1, "failed": 1} and "rank 2 on n2" in run.failure("test_fails")
+    run = agent.run(*SSH, *options, "--", "pytest", "--junitxml=out/mine.xml", expect=1, shape=ONE_EACH)
+    assert run.counts == {"passed": 1, "failed": 1} and "rank 1 on n2" in run.failure("test_fails")
     assert junit_cases(agent.dir / "out/mine.xml") == run.cases
-    assert run.logs("*-rank3.log") and (run.dir / "artifacts/n2/data/a b.txt").exists()
+    assert run.logs("*-rank1.log") and (run.dir / "artifacts/n2/data/a b.txt").exists()
     assert [(agent.dir / name).read_text() for name in ("changed", "hard", "soft")] == ["new\n", "key\n", "key\n"]
     assert [(agent.dir / name).stat().st_mode & 0o777 for name in ("made", "made/key")] == [0o700, 0o600]
     assert "test_fails" in (agent.dir / ".pytest_cache/v/cache/lastfailed").read_text()

@@ -25,7 +25,6 @@ real = SimpleNamespace(
     },
     clock=time.clock_gettime,
     sleep=time.sleep,
-    sched_yield=os.sched_yield,
     encode=json.JSONEncoder().encode,
     decode=json.JSONDecoder().decode,
     socket=socket.socket,

@@ -11,7 +11,6 @@ from .collection import CollectedItems
 from .debugger import RemotePdb, Terminal
 from .leaks import LeakWatch
 from .leftovers import MessageProbe, collective_counts
-from .preload import ImportWatch, preload
 from .reporter import Reporter
 from .shapes import ShapeReader
 from .stacks import StackFile
@@ -38,7 +37,7 @@ class RunLoop:
         self._collection = collection
         self._stack_file = stack_file
         self._current = current
-        self._imports: ImportWatch | None = None
+        self._imports: Any = None  # An `ImportWatch`, in one rank of the run.
         self._finished = False
 
     @pytest.hookimpl(trylast=True)
@@ -50,9 +49,13 @@ class RunLoop:
     def before_conftests(self) -> None:
         """Plugins are loaded, and none of the user's code is."""
         if self._spec.prestarted:
+            from .preload import preload
+
             preload(self._spec.preload)
             self._channel.receive("Proceed")
         elif self._spec.first and self._spec.rank == 0:
+            from .preload import ImportWatch
+
             self._imports = ImportWatch()
 
     def run(self, session: pytest.Session, hook_owner: object) -> None:

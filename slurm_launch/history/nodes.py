@@ -53,7 +53,7 @@ class _Tally:
         self.expected += expected
 
 
-class _Evidence:
+class _NewFailures:
     """The new failures of each placement, when those on the `excluded` nodes are set aside."""
 
     def __init__(self, history: History, trials: list[_Trials], excluded: set[str]) -> None:
@@ -140,11 +140,11 @@ def judge_nodes(history: History) -> list[NodeRecord]:
 
     # A bad node's neighbours share its failures, so each suspect is set aside before the next is looked for.
     suspects: dict[str, set[str]] = {}
-    evidence = _Evidence(history, trials, set())
+    evidence = _NewFailures(history, trials, set())
     while worst := evidence.worst_node(log_chance):
         group = evidence.companions(worst)
         suspects |= dict.fromkeys(group, group)
-        evidence = _Evidence(history, trials, set(suspects))
+        evidence = _NewFailures(history, trials, set(suspects))
 
     often_lost = _often_lost(lost, runs, log_chance)
     records = []

@@ -40,7 +40,7 @@ class _Groups:
     def __init__(self) -> None:
         self._known: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
         self._times_made: Counter[str] = Counter()
-        self._last_look = 0.0
+        self._last_scan = 0.0
 
     def live(self) -> dict[Any, _Group]:
         found = {}
@@ -50,7 +50,7 @@ class _Groups:
                 # Ranks that made default groups of their own would give different groups one name.
                 if world.default_pg is not None and _RANK in (None, str(world.default_pg.rank())):
                     found = {group: self._known.get(group) or self._learn(world, group) for group in world.pg_names}
-        self._last_look = real.clock(time.CLOCK_REALTIME)
+        self._last_scan = real.clock(time.CLOCK_REALTIME)
         return found
 
     def _learn(self, world: Any, group: Any) -> _Group:
@@ -58,7 +58,7 @@ class _Groups:
         name = f"{torch_name}-{zlib.crc32(str(sorted(world.pg_group_ranks[group])).encode()):08x}"
         self._times_made[name] += 1
         backends = str(world.pg_map[group][0]).replace("undefined", "gloo,nccl")
-        self._known[group] = _Group(f"{name}-{self._times_made[name]}", torch_name, backends, self._last_look)
+        self._known[group] = _Group(f"{name}-{self._times_made[name]}", torch_name, backends, self._last_scan)
         return self._known[group]
 
 

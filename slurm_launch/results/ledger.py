@@ -100,10 +100,6 @@ class Ledger:
         return self.attempts[max(self.attempts)] if self.attempts else None
 
     @property
-    def tries(self) -> list[Try]:
-        return [ended for attempt in self.attempts.values() for ended in attempt.tries]
-
-    @property
     def retry_is_due(self) -> bool:
         last = self.last
         return bool(last and last.conclusion and last.conclusion.retry and last.attempt <= self.info.retries)
@@ -243,16 +239,16 @@ class Ledger:
             case events.Closed():
                 attempt.closed = event
 
-    def localise_paths(self, far_tree: str) -> None:
-        """For --ssh, where the run was in `far_tree`, a copy of our directory. Paths outside it are not ours."""
-        far_paths, self.junit_paths = self.junit_paths, {}
+    def localise_paths(self, remote_tree: str) -> None:
+        """For --ssh, where the run was in `remote_tree`, a copy of our directory. Paths outside it are not ours."""
+        remote_paths, self.junit_paths = self.junit_paths, {}
         self.ran_here = False
         for path in self.info.junit_paths:
             if not os.path.isabs(path):
                 self._want_junit(path)
-        for path, sessions in far_paths.items():
-            if path.startswith(far_tree):
-                self._want_junit(path.removeprefix(far_tree)).update(sessions)
+        for path, sessions in remote_paths.items():
+            if path.startswith(remote_tree):
+                self._want_junit(path.removeprefix(remote_tree)).update(sessions)
 
     def _want_junit(self, path: str) -> set[int]:
         return self.junit_paths.setdefault(os.path.normpath(os.path.join(self.info.directory, path)), set())

@@ -97,7 +97,7 @@ class Supervisor:
         self._services = Services(attempt, self._step_manager, self._watcher)
         self._debugger = Debugger(attempt)
         self._pool = Pool(attempt, self._step_manager, self._watcher, self._services, self._debugger)
-        self._visits: set[asyncio.Task[None]] = set()
+        self._client_tasks: set[asyncio.Task[None]] = set()
         self._outcome = Outcome.INTERNAL_ERROR
 
     def take_signals(self) -> None:
@@ -116,13 +116,13 @@ class Supervisor:
         if self._attempt.options.verbose:
             self._attempt.record(Notice(text))
 
-    def _on_client(self, peer: Peer, visit: ClientHello) -> None:
-        if visit.terminal:
+    def _on_client(self, peer: Peer, hello: ClientHello) -> None:
+        if hello.terminal:
             self._debugger.attach(peer)
             return
         task = asyncio.create_task(send_stacks(self._attempt, list(self._step_manager.live.values()), peer))
-        self._visits.add(task)
-        task.add_done_callback(self._visits.discard)
+        self._client_tasks.add(task)
+        task.add_done_callback(self._client_tasks.discard)
 
     async def run(self) -> Outcome:
         attempt = self._attempt

@@ -141,7 +141,7 @@ def test_a_red_run_fails_the_workflow_and_its_reports_are_kept(slurm, github):
     assert re.search("Summary - .*<h3>slurm-launch: failed", output, re.DOTALL)
 
 
-def test_nothing_from_the_far_side_of_ssh_is_obeyed(agent):
+def test_no_workflow_command_in_the_remote_output_is_obeyed(agent):
     agent.plain_tests(SUITE)
     run = agent.run("--ssh=cluster", "--", "pytest", "-s", env=under_github(agent), expect=1, shape=("-N2",))
     check_red_output(run.output)

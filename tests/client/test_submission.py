@@ -92,7 +92,7 @@ def test_a_retry_has_the_runs_environment_whoever_attached(disposable):
     assert not [path for path in run.dir.rglob("*.json") if 'BIG":' in path.read_text()]
 
 
-def test_a_passing_error_is_tried_again_and_a_revoked_job_is_followed(slurm):
+def test_a_transient_error_is_tried_again_and_a_revoked_job_is_followed(slurm):
     refusal = "sbatch: error: Batch job submission failed: I/O error writing script/environment to file"
     slurm.shim("sbatch", f'mkdir refused 2>/dev/null || exec $REAL "$@"; echo "{refusal}" >&2; exit 1')
     slurm.shim("squeue", 'set -o pipefail; $REAL "$@" | sed s/RUNNING/REVOKED/')
@@ -150,7 +150,7 @@ def test_a_wrapper_keeps_the_sites_singularity_bind(local):
     assert f"bound=/site,{local.dir}," in run.output
 
 
-def test_the_far_side_keeps_the_lease_only_while_the_near_side_is_there(agent, sshd):
+def test_the_remote_client_keeps_the_lease_only_while_the_local_one_is_there(agent, sshd):
     run = agent.start("--ssh=cluster", "--lease=4", *WAITS, shape=ONE_EACH)
     run.wait_for("] up")
     [lease] = until(lambda: list(sshd.home.glob("far side/*/run/attempts/1/lease")))

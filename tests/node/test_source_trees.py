@@ -39,6 +39,7 @@ FILES = {
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("slurm_launch.node.install.inputs._PIP_CONFIGS", ())  # This machine's have no say.
     for name, text in FILES.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)

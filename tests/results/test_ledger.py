@@ -6,7 +6,8 @@ def test_tries_are_kept_across_attempts():
     first = [*opening("ab"), Running("a", "step"), Retried(failed("a"), Blame.TEST), Running("a", "step")]
     second = [*opening("ab"), Running("b", "x"), Running("a", "y"), passed("a", "y"), passed("b", "x")]
     ledger = new_ledger(first, second)
-    assert [(t.judged.test, t.blame, t.attempt, t.start, t.end) for t in ledger.tries] == [
+    tries = [ended for attempt in ledger.attempts.values() for ended in attempt.tries]
+    assert [(t.judged.test, t.blame, t.attempt, t.start, t.end) for t in tries] == [
         ("a", Blame.TEST, 1, 3, 4),
         ("a", None, 2, 4, 5),
         ("b", None, 2, 3, 6),

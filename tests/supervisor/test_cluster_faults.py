@@ -62,17 +62,17 @@ def test_a_stalled_filesystem_is_no_hang_and_no_lost_node(caching):
     ends_green(caching, run)
 
 
-@pytest.mark.parametrize("blow", ["SIGKILL to srun", "SIGTERM to srun", "scancel of the step", "SIGKILL to a parent"])
-def test_after_a_blow_from_outside_the_test_runs_again_unblamed(slurm, blow):
+@pytest.mark.parametrize("kill", ["SIGKILL to srun", "SIGTERM to srun", "scancel of the step", "SIGKILL to a parent"])
+def test_after_a_kill_from_outside_the_test_runs_again_unblamed(slurm, kill):
     run, job, step = begin(slurm)
-    if "scancel" in blow:
+    if "scancel" in kill:
         slurm.cluster.check("head", "scancel", f"{job}.{step}")
-    elif "parent" in blow:
+    elif "parent" in kill:
         os.kill(process_on(slurm, "n2", "pyz _rank"), signal.SIGKILL)
     else:
         processes = slurm.cluster.processes("n1")
         srun = min(pid for pid, command in processes.items() if command.startswith("srun --job-name=tests"))
-        os.kill(srun, getattr(signal, blow.split()[0]))
+        os.kill(srun, getattr(signal, kill.split()[0]))
     until(lambda: run.events("Retried"), what=lambda: run.output)
     assert [event["blame"] for event in ends_green(slurm, run).events("Retried")] == ["cluster"]
 

@@ -87,9 +87,8 @@ def test_each_test_has_its_one_true_verdict_and_nothing_has_two_holders(seed):
     ledger, results = verdict.ledgers[0], results_of(verdict)
     assert ranks.collected <= {result.judged.test for result in results}
     assert set(map(number_of, results)) == set(range(suite.tests)) and not verdict.counts["not_run"]
-    assert Counter(ended.judged.test for ended in ledger.tries if ended.blame is None) == dict.fromkeys(
-        ledger.judged, 1
-    )
+    tries = [ended for attempt in ledger.attempts.values() for ended in attempt.tries]
+    assert Counter(ended.judged.test for ended in tries if ended.blame is None) == dict.fromkeys(ledger.judged, 1)
     for result in results:
         assert result.judged.status.red == (number_of(result) in faulty_tests(suite)), result.judged
         assert result.judged.status is not Status.SKIPPED or "skip" in suite.deeds.values()

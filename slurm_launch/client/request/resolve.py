@@ -190,17 +190,20 @@ def _check(options: RunOptions, roles: Sequence[Role], run: RunDir) -> None:
     elif not options.ssh:
         check_sbatch_path(str(run.path))
     for role in roles:
-        own = role.options
-        for path in own.input_files:
-            if not os.path.isfile(path) and not (options.ssh and os.path.isabs(path)):
-                raise UsageError(f"{path}: no such file")
-        if own.install_key and not (own.install or own.requirements):
-            raise UsageError("--install-key needs --install or --requirements")
-        if own.container_image and (own.wrapper or options.local):
-            raise UsageError("--container-image needs Slurm with pyxis, and excludes --wrapper")
-        if own.container_mounts and not own.container_image:
-            raise UsageError("--container-mounts needs --container-image")
-        if own.wrapper or own.container_image:
-            for path in (os.getcwd(), str(run.path), own.node_dir or ""):
-                if re.search("[,:]", path) and not options.ssh:
-                    raise UsageError(f"a container cannot mount a path with a comma or a colon: {path}")
+        _check_role(role.options, options, run)
+
+
+def _check_role(own: RoleOptions, options: RunOptions, run: RunDir) -> None:
+    for path in own.input_files:
+        if not os.path.isfile(path) and not (options.ssh and os.path.isabs(path)):
+            raise UsageError(f"{path}: no such file")
+    if own.install_key and not (own.install or own.requirements):
+        raise UsageError("--install-key needs --install or --requirements")
+    if own.container_image and (own.wrapper or options.local):
+        raise UsageError("--container-image needs Slurm with pyxis, and excludes --wrapper")
+    if own.container_mounts and not own.container_image:
+        raise UsageError("--container-mounts needs --container-image")
+    if own.wrapper or own.container_image:
+        for path in (os.getcwd(), str(run.path), own.node_dir or ""):
+            if re.search("[,:]", path) and not options.ssh:
+                raise UsageError(f"a container cannot mount a path with a comma or a colon: {path}")

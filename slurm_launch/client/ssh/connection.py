@@ -129,8 +129,8 @@ class Ssh:
                 ssh.kill()
                 ssh.wait()
                 raise Abandoned
-            said = tail_of(errors.fileno()).replace(DIALOGUE_BEGINS, "").replace(DIALOGUE_ENDS, "")
-            return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, said
+            stderr = tail_of(errors.fileno()).replace(DIALOGUE_BEGINS, "").replace(DIALOGUE_ENDS, "")
+            return _SSH_FAILED if ssh.returncode < 0 else ssh.returncode, stderr
 
     def transfer(
         self, *arguments: str, source: IO[bytes] | None = None, timeout: float = RECONNECT_TIMEOUT

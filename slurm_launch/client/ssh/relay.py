@@ -18,8 +18,8 @@ DIALOGUE_BEGINS, DIALOGUE_ENDS = "\x0e", "\x0f"
 
 def pass_on_typing(remote_input: IO[bytes], remote_errors: IO[bytes]) -> None:
     """For the local client. It never waits."""
-    said = tail_of(remote_errors.fileno())
-    if said.rfind(DIALOGUE_BEGINS) > said.rfind(DIALOGUE_ENDS) and select.select([0], [], [], 0)[0]:
+    stderr = tail_of(remote_errors.fileno())
+    if stderr.rfind(DIALOGUE_BEGINS) > stderr.rfind(DIALOGUE_ENDS) and select.select([0], [], [], 0)[0]:
         with suppress(OSError):
             remote_input.write(os.read(0, 4096) or b"continue all\n")
 

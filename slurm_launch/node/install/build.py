@@ -41,7 +41,7 @@ class Build(NamedTuple):
     env_for: Callable[[str], dict[str, str]]  # The commands' environment, for a prefix.
 
 
-class _Command(NamedTuple):
+class _InstallCommand(NamedTuple):
     name: str
     argv: list[str]
     trees: frozenset[str] = frozenset()  # Those in which it may build.
@@ -155,16 +155,16 @@ class Builder:
         finally:
             turn.leave()
 
-    def _commands(self, prefix: str, env: dict[str, str]) -> list[_Command]:
+    def _commands(self, prefix: str, env: dict[str, str]) -> list[_InstallCommand]:
         requirements = self._options.requirements
         commands = self._venv_commands(requirements, prefix, env) if requirements else []
         for number, script in enumerate(self._options.install, 1):
-            commands.append(_Command(f"--install command {number}", shell(script), _trees(script, env)))
+            commands.append(_InstallCommand(f"--install command {number}", shell(script), _trees(script, env)))
         return commands
 
-    def _venv_commands(self, requirements: str, prefix: str, env: dict[str, str]) -> list[_Command]:
-        def step(name: str, python: str, function: Callable[[str], None]) -> _Command:
-            return _Command(name, [python, "-I", "-c", inspect.getsource(new_venv), function.__name__, prefix])
+    def _venv_commands(self, requirements: str, prefix: str, env: dict[str, str]) -> list[_InstallCommand]:
+        def step(name: str, python: str, function: Callable[[str], None]) -> _InstallCommand:
+            return _InstallCommand(name, [python, "-I", "-c", inspect.getsource(new_venv), function.__name__, prefix])
 
         outer, inner = self._target.python, os.path.join(prefix, "bin", "python")
         pip = [
@@ -177,7 +177,7 @@ class Builder:
             requirements,
         ]
         create = step("making the virtual environment", outer, new_venv.create)
-        install = _Command("pip install", [inner, "-m", *pip], _trees(shlex.join(pip), env))
+        install = _InstallCommand("pip install", [inner, "-m", *pip], _trees(shlex.join(pip), env))
         if not self._target.in_container:
             return [create, install]
         packages = step("adding the image's packages", outer, new_venv.add_images_packages)

@@ -48,7 +48,7 @@ class NoTurn(Exception):
     """A build did not get its turn, or has lost it. The text follows the command's name."""
 
 
-class _Queue:
+class _Tickets:
     """A queue of ticket files on a filesystem whose flock may not hold across nodes.
 
     A ticket's owner keeps changing its content. One that has stopped changing is a dead owner's.
@@ -125,12 +125,12 @@ class Turn:
         # In one order, so that two builds cannot wait for each other. Nobody builds where nobody can write.
         self._trees = sorted(tree for tree in trees if os.access(tree, os.W_OK))
         self._install = install
-        self._queues: list[_Queue] = []
+        self._queues: list[_Tickets] = []
         self._state_before: object = None
 
     def wait(self, deadline: Deadline, raise_if_aborted: Callable[[], object]) -> None:
         for tree in self._trees:
-            self._queues.append(queue := _Queue(tree, self._install))
+            self._queues.append(queue := _Tickets(tree, self._install))
             queue.join()
             while True:
                 is_first = queue.is_first()

@@ -40,7 +40,7 @@ def replay(job: dict[str, Any]) -> str:
     words = ["--noconftest", "--assert=plain", "-c", setup["config_file"], f"--rootdir={setup['rootdir']}"]
     words += ["-o", "addopts=", "-o", "required_plugins=", *(f"-pno:{name}" for name in _UNWANTED)]
     words += [f"-p{module}" for module in _installed_modules(setup["installed"], reporters)]
-    session = _Session(job, setup)
+    session = _ReplayPlugin(job, setup)
     status = pytest.main(words, [session, *_own_plugins(setup, whole=bool(reporters - setup["installed"].keys()))])
     return "" if session.finished else f"pytest exited with status {int(status)}"
 
@@ -81,7 +81,7 @@ class _JudgedItem(pytest.Item):
         raise RuntimeError("a replay runs no test")
 
 
-class _Session:
+class _ReplayPlugin:
     """Stands in for pytest's collection and its run loop."""
 
     def __init__(self, job: dict[str, Any], setup: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ class Limits:
     async def _watch_run_directory(self) -> None:
         attempt, run, lease = self._attempt, self._attempt.run, self._attempt.options.lease
         while True:
-            names, renewal = await self._look_patiently()
+            names, renewal = await self._read_despite_stalls()
             if run.cancel_marker.name in names:
                 raise EndAttempt(CANCELLED)
             if run.info_file.name not in names:
@@ -56,27 +56,27 @@ class Limits:
                 raise EndAttempt(Concluded(Outcome.CANCELLED, reason))
             await asyncio.sleep(_LISTING_INTERVAL)
 
-    def _look(self) -> tuple[list[str], bytes]:
+    def _read_run_directory(self) -> tuple[list[str], bytes]:
         renewal = self._lease[0]
         if self._attempt.options.lease:
             with suppress(OSError):
                 renewal = read_listed(self._attempt.directory.lease)
         return listing(self._attempt.run.path), renewal
 
-    async def _look_patiently(self) -> tuple[list[str], bytes]:
+    async def _read_despite_stalls(self) -> tuple[list[str], bytes]:
         """While the shared filesystem stalls, so may any test, and no limit runs."""
         attempt = self._attempt
-        look = asyncio.ensure_future(in_thread(self._look))
-        await asyncio.wait([look], timeout=_STALL)
-        if not look.done():
+        reading = asyncio.ensure_future(in_thread(self._read_run_directory))
+        await asyncio.wait([reading], timeout=_STALL)
+        if not reading.done():
             attempt.debug("the shared filesystem does not answer, so the clock stands still")
             timeout = attempt.options.stall_limit
             with attempt.clock.stopped():
-                await asyncio.wait([look], timeout=timeout)
-            if not look.done():
+                await asyncio.wait([reading], timeout=timeout)
+            if not reading.done():
                 reason = f"the filesystem of {attempt.run.path} has not answered for {format_duration(timeout)}"
                 raise EndAttempt(Concluded(Outcome.INFRASTRUCTURE, reason))
-        return look.result()
+        return reading.result()
 
     async def _watch_time(self) -> None:
         """Slurm is asked once more just before the end, since a suspension or an operator may have moved it."""

@@ -104,7 +104,7 @@ class ClusterWatcher:
             state = await self.agents.roll_call(state, since, step, lost_ranks, give_up=lambda: self._signal)
             if state.dead or self._signal:
                 state = state._replace(slurm=await self._ask_slurm(), signal=self._signal)
-        cancelled, shared_disk = await in_thread(self._look_at_run_directory)
+        cancelled, shared_disk = await in_thread(self._check_run_directory)
         state = state._replace(cancelled=cancelled, shared_disk=shared_disk)
         self._attempt.debug(f"the cluster: {state.describe()}")
         return state
@@ -134,7 +134,7 @@ class ClusterWatcher:
         evidence = evidence._replace(snapshots=snapshots, out_of_memory=out_of_memory, external_kill=external_kill(end))
         return Diagnosis(incident, evidence), cluster
 
-    def _look_at_run_directory(self) -> tuple[bool, str]:
+    def _check_run_directory(self) -> tuple[bool, str]:
         return self._attempt.run.is_cancelled(), full_disk(self._attempt.run.path)
 
     async def _ask_slurm(self) -> JobStatus:

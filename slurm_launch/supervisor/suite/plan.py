@@ -55,7 +55,7 @@ class Plan:
                 self._add_to_suite(added)
             for case in relinked:
                 self._suite.relink(self._as_planned(case))
-        self._look_for_more()
+        self._plan_more_collections()
         return self.sessions[session].positions(listing)
 
     def _begin_session(self, session: int, listing: Listing) -> None:
@@ -103,7 +103,7 @@ class Plan:
                 self._attempt.record(Widened(case.id))
         self._suite.add(cases)
 
-    def _look_for_more(self) -> None:
+    def _plan_more_collections(self) -> None:
         unmatched = bool(self.selector.unmatched())
         sizes = {
             size
@@ -127,7 +127,7 @@ class Plan:
         """No world of this kind will give a whole collection, so the first one must do for its size."""
         for catalogue in self.sessions[from_session:]:
             catalogue.give_up_on(kind.shape.ranks)
-        self._look_for_more()
+        self._plan_more_collections()
 
     def record_no_tests(self, settings: Settings) -> None:
         """After errors in collection, which pytest's cache must still learn of."""

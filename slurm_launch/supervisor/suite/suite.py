@@ -13,20 +13,11 @@ from slurm_launch.supervisor.scheduling.layout import WorldKind
 from slurm_launch.supervisor.scheduling.scheduler import Demand
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.suite.case import Case
+from slurm_launch.supervisor.suite.dependencies import Dependencies, PlannedTest, State
 from slurm_launch.supervisor.suite.queue import Queue
 from slurm_launch.supervisor.suite.tries import Failure, Tries
 
-_PASSES = (Status.PASSED, Status.XPASSED)
 _FAILURES = (Status.FAILED, Status.ERROR, Status.XFAILED)
-
-
-class State(Enum):
-    """Where a test is."""
-
-    WAITING = auto()  # In its kind's queue.
-    BLOCKED = auto()  # Until the tests that it needs are done.
-    RUNNING = auto()  # A world has it, or is to run it next.
-    DONE = auto()  # It has its verdict, or it never will.
 
 
 class NoTest(Enum):
@@ -43,22 +34,6 @@ class Assignment(NamedTuple):
     repeat_for: str = ""  # It has no say in its own verdict, and runs for the sake of the test with this id.
     met: tuple[str, ...] = ()  # The keys of the tests that it needs, and that have passed.
     execution_count: int = 1  # As pytest-rerunfailures counts: 1, and 1 more for each failure of the test's own.
-
-
-class _Entry:
-    """One planned test."""
-
-    def __init__(self, case: Case, tries: Tries) -> None:
-        self.case = case
-        self.tries = tries
-        self.planned_kind = case.kind
-        self.state = State.WAITING
-        self.dependents: list[_Entry] = []
-        self.unrepeatable: dict[str, Judged] = {}  # By key, the repeats for its sake that have failed.
-
-    @property
-    def is_idle(self) -> bool:
-        return self.state in (State.WAITING, State.BLOCKED)
 
 
 class _Agenda:
@@ -84,9 +59,8 @@ class Suite:
         self._reruns_made: Counter[int] = Counter()
         self._in_order = in_order
         self._record = record
-        self._entries: dict[str, _Entry] = {}
-        self._by_key: dict[tuple[int, str], list[_Entry]] = {}  # By session too.
-        self._steps: list[Mapping[str, list[Case]]] = []  # By session and key, whether they are planned or not.
+        self._entries: dict[str, PlannedTest] = {}
+        self._dependencies = Dependencies()
         self._queues: dict[WorldKind, dict[int, Queue]] = {}  # By session too.
         self._agendas: dict[WorldId, _Agenda] = {}
         self._timed: dict[WorldKind, tuple[int, float]] = {}  # How many tries have ended, and what they took.
@@ -127,17 +101,15 @@ class Suite:
     def begin_session(self, steps: Mapping[str, list[Case]], maxfail: int, most_reruns: int | None = None) -> None:
         self.maxfail = self.maxfail or maxfail
         self._most_reruns.append(most_reruns)
-        self._steps.append(steps)
+        self._dependencies.begin_session(steps)
 
     def add(self, cases: Iterable[Case]) -> None:
         waiting: dict[tuple[WorldKind, int], list[Case]] = {}
         for case in cases:
             earlier = self._ledger.retried.get(case.id, [])
-            entry = self._entries[case.id] = _Entry(case, Tries(case, self._reruns, earlier, self._record))
+            entry = self._entries[case.id] = PlannedTest(case, Tries(case, self._reruns, earlier, self._record))
             self._reruns_made[case.session] += entry.tries.own_failures
-            self._by_key.setdefault((case.session, case.key), []).append(entry)
-            for need in self._needs_of(case):
-                need.dependents.append(entry)
+            self._dependencies.add(entry)
             entry.tries.verdict = self._ledger.judged.get(case.id)
             if not entry.tries.verdict:
                 # An experiment that the last attempt did not finish has excused nothing.
@@ -175,7 +147,7 @@ class Suite:
             self._take_out(entry)
             entry.case = entry.case._replace(needs=case.needs)
             self._enqueue(entry, entry.case.kind, fresh=False)
-            for need in self._needs_of(case):
+            for need in self._dependencies.needs_of(case):
                 if entry not in need.dependents:
                     need.dependents.append(entry)
 
@@ -211,7 +183,7 @@ class Suite:
             case = queue.take(agenda.module if agenda else None, not agenda, locks, long_test)
             if not case:  # All that is left waits for a lock. Other worlds of this kind may be enough for that.
                 return NoTest.FINISH if takers > queue.parallelism and not queue.fresh else NoTest.WAIT
-            if self._is_blocked(case):
+            if self._dependencies.is_blocked(case):
                 self._entries[case.id].state = State.BLOCKED
                 continue
             agenda = self._agendas.setdefault(world, _Agenda())
@@ -240,7 +212,7 @@ class Suite:
     def failed_needs(self, assignment: Assignment) -> list[str]:
         """The keys of the tests that it builds on, and that have failed, whether for themselves or as a repeat."""
         case = assignment.case
-        verdicts = {need.case.key: need.tries.verdict for need in self._needs_of(case)}
+        verdicts = {need.case.key: need.tries.verdict for need in self._dependencies.needs_of(case)}
         repeats = self._entries[assignment.repeat_for or case.id].unrepeatable
         failed = [key for key, verdict in verdicts.items() if verdict and verdict.status in _FAILURES]
         return failed + [key for key in case.needs if key in repeats]
@@ -275,7 +247,7 @@ class Suite:
                 self._give_back(other.coming)
         return True
 
-    def _enqueue_again(self, entry: _Entry, failure: Failure) -> None:
+    def _enqueue_again(self, entry: PlannedTest, failure: Failure) -> None:
         """Tests that need only a world that is wide, or alone, share a few of those."""
         kind, experiment = entry.case.kind, entry.tries.experiment
         if experiment and experiment.failure.narrow and experiment.passed:
@@ -336,7 +308,7 @@ class Suite:
                 entry = self._entries[assignment.case.id]
                 self._enqueue(entry, entry.case.kind, fresh=bool(entry.tries.experiment or entry.tries.own_failures))
 
-    def _enqueue(self, entry: _Entry, kind: WorldKind, fresh: bool) -> None:
+    def _enqueue(self, entry: PlannedTest, kind: WorldKind, fresh: bool) -> None:
         if self.maxfail_reached:
             entry.state = State.DONE
             return
@@ -346,15 +318,15 @@ class Suite:
         queues = self._queues.setdefault(kind, {})
         queues.setdefault(entry.case.session, Queue((), self._in_order)).put_back(entry.case, fresh)
 
-    def _take_out(self, entry: _Entry) -> None:
+    def _take_out(self, entry: PlannedTest) -> None:
         if entry.state is State.WAITING:
             self._queues[entry.case.kind][entry.case.session].remove(entry.case)
         entry.state = State.RUNNING
 
-    def _finish(self, entry: _Entry, world: WorldId | None = None) -> None:
+    def _finish(self, entry: PlannedTest, world: WorldId | None = None) -> None:
         """The tests that have waited for this one follow it in its world, where their kind allows."""
         entry.state = State.DONE
-        ready = [each for each in entry.dependents if each.is_idle and not self._is_blocked(each.case)]
+        ready = [each for each in entry.dependents if each.is_idle and not self._dependencies.is_blocked(each.case)]
         for dependent in ready:
             if world and not self._in_order and dependent.case.kind == world.kind and not world.kind.isolated:
                 self._take_out(dependent)
@@ -363,60 +335,23 @@ class Suite:
             if dependent.state is State.BLOCKED:
                 self._enqueue(dependent, dependent.case.kind, fresh=False)
 
-    def _needs_of(self, case: Case) -> list[_Entry]:
-        """Of a test with several sizes, the one of this size is meant if it has that."""
-        found = []
-        for key in case.needs:
-            entries = self._by_key.get((case.session, key), [])
-            found += [entry for entry in entries if entry.case.ranks == case.ranks] or entries
-        return found
-
-    def _is_blocked(self, case: Case) -> bool:
-        return any(need.state is not State.DONE for need in self._needs_of(case))
-
-    def _dependent_of(self, entry: _Entry, world: WorldId) -> _Entry | None:
+    def _dependent_of(self, entry: PlannedTest, world: WorldId) -> PlannedTest | None:
         return next(
             (each for each in entry.dependents if each.case.kind == world.kind and each.state is not State.DONE), None
         )
 
-    def _put_on(self, agenda: _Agenda, entry: _Entry) -> None:
+    def _put_on(self, agenda: _Agenda, entry: PlannedTest) -> None:
         """The test, and before it the repeats that it needs in this world."""
         case, entry.state = entry.case, State.RUNNING
         present = agenda.ran
         if case.needs and agenda.coming:
             present = present.union(each.case.key for each in agenda.coming)
-        repeats = self._steps_before(case, present)
+        repeats = self._dependencies.steps_before(case, present)
         repeats |= {suspect.case.key: suspect.case for suspect in entry.tries.suspects_to_replay}
         for step in sorted(repeats.values(), key=lambda step: step.position):
             if step.key not in entry.unrepeatable:
-                agenda.coming.append(Assignment(step, case.id, self._met(step)))
-        agenda.coming.append(Assignment(case, "", self._met(case), entry.tries.own_failures + 1))
-
-    def _step(self, case: Case, key: str) -> Case | None:
-        """The test with this key that `case` builds on, unless that has not passed. One that is not planned may."""
-        entries = self._needs_of(case._replace(needs=(key,)))
-        if not all(entry.tries.verdict and entry.tries.verdict.status in _PASSES for entry in entries):
-            return None
-        steps = [entry.case for entry in entries] or [
-            step for step in self._steps[case.session].get(key, ()) if not step.skip
-        ]
-        return next((step for step in steps if step.ranks == case.ranks), next(iter(steps), None))
-
-    def _met(self, case: Case) -> tuple[str, ...]:
-        """A step that is not planned, and is repeated here, must pass here."""
-        steps = filter(None, (self._step(case, key) for key in case.needs))
-        return tuple(step.key for step in steps if (case.session, step.key) in self._by_key or step.ranks != case.ranks)
-
-    def _steps_before(self, case: Case, present: Container[str]) -> dict[str, Case]:
-        steps, seen, to_see = {}, set(), list(case.needs)
-        while to_see:
-            key = to_see.pop()
-            if key not in seen and key not in present:
-                seen.add(key)
-                to_see += [need for step in self._steps[case.session].get(key, ()) for need in step.needs]
-                if (step := self._step(case, key)) and step.ranks == case.ranks:
-                    steps[key] = step
-        return steps
+                agenda.coming.append(Assignment(step, case.id, self._dependencies.met(step)))
+        agenda.coming.append(Assignment(case, "", self._dependencies.met(case), entry.tries.own_failures + 1))
 
 
 def _after_failed_repeats(judged: Judged, repeats: Mapping[str, Judged]) -> Judged:

@@ -107,6 +107,14 @@ def test_the_next_step_starts_while_the_last_one_is_still_ending():
     assert first_start < second_start <= first_end - END + 0.01 < first_end < second_end
 
 
+def test_after_two_restarts_the_next_world_starts_before_it_is_needed():
+    verdict, ranks = simulate(Suite(2, 6, {(0, test): "fail" for test in range(5)}))
+    launches = [launched for launched, _ in ranks.lives.values()]
+    starts = [each.start for each in ranks.tries if each.rank == 0]
+    assert [launch < start for launch, start in zip(launches[1:], starts[:-1], strict=True)] == [False] * 2 + [True] * 3
+    assert (verdict.counts["failed"], verdict.counts["passed"]) == (5, 1)
+
+
 def test_worlds_import_while_others_still_run_tests():
     suite = Suite(2, 30, sizes=dict.fromkeys(range(15, 30), 1), options={"worlds": "auto"})
     _, ranks = simulate(suite)

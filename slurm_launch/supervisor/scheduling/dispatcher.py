@@ -27,6 +27,7 @@ from slurm_launch.supervisor.suite.tries import Failure, Suspect
 
 MAX_FAILED_STARTS = 3  # Of one kind of world, in a row.
 _WORTH_A_SPARE = 1.0  # Seconds of imports.
+_MANY_RESTARTS = 2
 
 
 class Aftermath(Enum):
@@ -114,7 +115,8 @@ class Dispatcher:
         self._excused_at: list[float] = []  # When the cluster was blamed for a failure outside any test.
         self._lacked: Counter[str] = Counter()  # By test: the worlds that failed to collect it.
         self._any_finished_cleanly = False
-        self._any_restart = False
+        self._may_have_spares = False
+        self.restarts = 0
 
     @property
     def is_red(self) -> bool:
@@ -155,15 +157,18 @@ class Dispatcher:
 
     def worlds_to_start(self) -> list[WorldId]:
         demands, scheduler = self._demands(), self.scheduler
-        spares = scheduler.in_state(WorldState.SPARE) if self.preload else []
+        spares = scheduler.in_state(WorldState.SPARE) if self._may_have_spares else []
         worlds = scheduler.worlds_to_start(demands, self._now())
         for spare in spares:
             if scheduler.state_of(spare) is not WorldState.SPARE:
                 self._changed()
             elif spare.kind not in demands:
                 self._drain(spare)
+        if self._may_have_spares and scheduler.one_at_a_time and self.restarts >= _MANY_RESTARTS:
+            # More will come, perhaps at the next test, and all ranks wait for each. Even pytest's own start counts.
+            worlds += scheduler.spares_to_start(demands, early=True)
         # Side by side, a spare for each world is too much memory for a run that may stay green.
-        if self.preload and (scheduler.one_at_a_time or self._any_restart):
+        elif self.preload and (scheduler.one_at_a_time or self.restarts):
             worlds += scheduler.spares_to_start(demands)
         return worlds
 
@@ -245,8 +250,9 @@ class Dispatcher:
 
     def _on_first_plan(self, listing: Listing) -> None:
         report = listing.report
-        if report.preload_seconds >= _WORTH_A_SPARE and not self.plan.runs_a_script:
-            self.preload = () if self._attempt.spec.judged.options.prepare else report.preload
+        self._may_have_spares = not (self.plan.runs_a_script or self._attempt.spec.judged.options.prepare)
+        if self._may_have_spares and report.preload_seconds >= _WORTH_A_SPARE:
+            self.preload = report.preload
         if self._unplanned_failure:
             self._record_problem(self._unplanned_failure)
 
@@ -291,7 +297,7 @@ class Dispatcher:
         self._go_cold()
 
     def _go_cold(self) -> None:
-        self.preload = ()
+        self.preload, self._may_have_spares = (), False
         for spare in self.scheduler.in_state(WorldState.SPARE):
             self._drain(spare)
 
@@ -319,7 +325,7 @@ class Dispatcher:
         if goes_on and progress.uneven:
             goes_on = self.suite.builds_on_its_last_tests(world, progress.session)
         if not goes_on:  # Its locks pass on when it is gone.
-            self._any_restart = True
+            self.restarts += 1
         elif case.lock:
             self.scheduler.slots.unlock(case.lock)
         if case.lock or case.needs or end.judged.status is not Status.PASSED or self.suite.is_needed(case):

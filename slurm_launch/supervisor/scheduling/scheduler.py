@@ -163,11 +163,17 @@ class Scheduler:
                     break
         return started
 
-    def spares_to_start(self, demands: Mapping[WorldKind, Demand]) -> list[WorldId]:
-        """One for each world at work that has tests left, and with one world at a time, one for the next kind."""
+    def spares_to_start(self, demands: Mapping[WorldKind, Demand], early: bool = False) -> list[WorldId]:
+        """One for each world at work that has tests left, and with one world at a time, one for the next kind.
+
+        `early`: also for a world that is still collecting.
+        """
         if self._limits.steps or self._limits.steps_on_node:
             return []
         at_work = self.in_state(WorldState.RUNNING)
+        if early:
+            several_left = {kind for kind, demand in demands.items() if demand.tests > 1}
+            at_work += [world for world in self.in_state(WorldState.COLLECTING) if world.kind in several_left]
         wanted = [(world.kind, world.place) for world in at_work if world.kind in demands and not world.kind.alone]
         if self.one_at_a_time and at_work:
             following = next((kind for kind in self._by_priority(demands) if not self._takers[kind]), None)

@@ -145,7 +145,7 @@ class Pool:
         def is_spare() -> bool:
             return dispatcher.scheduler.state_of(world) is WorldState.SPARE
 
-        if is_spare():
+        if is_spare() and not dispatcher.restarts:
             with self._context.news.heard_on(listener := Notifier()):
                 await attempt.clock.until(lambda: not is_spare(), listener, _FIRST_SPARE_AFTER)
         if dispatcher.plan.runs_a_script or attempt.spec.judged.options.prepare:

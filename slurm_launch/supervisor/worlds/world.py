@@ -16,6 +16,7 @@ from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, Order
+from slurm_launch.supervisor.scheduling.scheduler import WorldState
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.step import Step
@@ -145,7 +146,7 @@ class World:
                     return False
                 await self._wait_for_news()
         except WorldFailed:
-            if not self.step.request.preload:
+            if not (self.step.request.preload or dispatcher.scheduler.state_of(self._id) is WorldState.SPARE):
                 raise
             dispatcher.on_warm_start_failed(self._id)
             return False
@@ -156,6 +157,7 @@ class World:
         """Returns whether the ranks agree on a collection that the world can go on with."""
         dispatcher, plan, collection = self._dispatcher, self._dispatcher.plan, session.collection
         dispatcher.on_collecting(self._id)
+        self._context.start_worlds()
         await self._require(lambda: len(collection.reports) == len(self._pytest_ranks), session)
         session.grace_from = None
         for rank, report in collection.reports.items():

@@ -14,7 +14,7 @@ from slurm_launch.rundir.spec import Role, RunInfo, Selection, Spec
 from slurm_launch.supervisor.diagnosis.blame import BlameDecision
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, TryEnd
 from slurm_launch.supervisor.scheduling.layout import Layout
-from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter
+from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter, WorldState
 from slurm_launch.supervisor.suite.catalogue import Listing
 from slurm_launch.supervisor.suite.suite import NoTest
 
@@ -31,6 +31,7 @@ class Play:
         self.seconds, self.start, self.failing = seconds, start, set(failing)
         self.now, self.agenda, self.order, self.pace = 0.0, [], itertools.count(), LaunchRateLimiter()
         self.sleepers, self.worlds, self.runs = [], [], []  # Each run is a case, its world and its start.
+        self.spares = []  # Started, and not yet put to use or dismissed.
         self.lives = {}  # Of each world: from its launch to its end.
         self.items = [Item(test.id, launch=json.dumps({"ranks": test.ranks, **test.marker})) for test in cases]
         selection = Selection(remembered={test.id: test.seconds for test in cases if test.seconds})
@@ -53,6 +54,9 @@ class Play:
                 for world in sleepers:
                     self.ask(world)
             self.launch(self.dispatcher.worlds_to_start())
+            for spare in [spare for spare in self.spares if not self.is_spare(spare)]:
+                self.spares.remove(spare)
+                self.later(0, self.collected, spare)
 
     def later(self, seconds, action, *arguments):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, arguments))
@@ -63,7 +67,14 @@ class Play:
             self.lives[world] = [self.now, None]
             self.later(self.pace.wait_before_launch(self.now) + self.start, self.collected, world)
 
+    def is_spare(self, world):
+        return self.dispatcher.scheduler.state_of(world) is WorldState.SPARE
+
     def collected(self, world):
+        if self.is_spare(world):
+            return self.spares.append(world)
+        if self.dispatcher.is_dismissed(world):
+            return self.drain(world)
         self.dispatcher.on_collecting(world)
         listing = Listing(Collected("digest", 0), self.items, world.kind.shape.ranks, world.narrow)
         self.dispatcher.on_collected(world, 0, listing)

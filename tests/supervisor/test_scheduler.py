@@ -34,7 +34,7 @@ def plays(draw, plain=False):
 @settings(max_examples=250)
 def test_it_always_ends_runs_each_test_once_and_never_overbooks(drawn):
     play, limit, failing = drawn
-    assert not play.sleepers and not play.dispatcher.has_work
+    assert not play.sleepers and not play.spares and not play.dispatcher.has_work
     assert Counter(test.id for test, _, _ in play.runs) == Counter([*play.seconds, *failing])
     for (test, world, start), (other, other_world, other_start) in combinations(play.runs, 2):
         if other_start < start + play.seconds[test.id] - 1e-9:

@@ -97,6 +97,9 @@ class OptionOverrides:
             config.pluginmanager.unregister(stepwise)
             if counted := getattr(stepwise, "cached_info", None):
                 self.settings["caching"]["test_count"] = counted.last_test_count
+        # pytest-split rewrites its durations in place, so two ranks that do so at once can garble the file.
+        if self._spec.rank and (durations := config.pluginmanager.get_plugin("pytestsplitcacheplugin")):
+            config.pluginmanager.unregister(durations)
         if hypothesis := sys.modules.get("hypothesis.core"):
             _seed_hypothesis(hypothesis, self._spec.seed, config)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from argparse import Namespace
@@ -97,9 +98,10 @@ class OptionOverrides:
             config.pluginmanager.unregister(stepwise)
             if counted := getattr(stepwise, "cached_info", None):
                 self.settings["caching"]["test_count"] = counted.last_test_count
-        # pytest-split rewrites its durations in place, so two ranks that do so at once can garble the file.
-        if self._spec.rank and (durations := config.pluginmanager.get_plugin("pytestsplitcacheplugin")):
-            config.pluginmanager.unregister(durations)
+        # pytest-split rewrites its durations in place, which ranks and worlds would garble. The replay writes them.
+        if durations := config.pluginmanager.get_plugin("pytestsplitcacheplugin"):
+            durations.config = copy.copy(config)
+            durations.config.option = Namespace(**vars(config.option) | {"durations_path": os.devnull})
         if hypothesis := sys.modules.get("hypothesis.core"):
             _seed_hypothesis(hypothesis, self._spec.seed, config)
 

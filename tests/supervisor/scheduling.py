@@ -14,7 +14,7 @@ from slurm_launch.rundir.spec import Role, RunInfo, Selection, Spec
 from slurm_launch.supervisor.diagnosis.blame import BlameDecision
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, TryEnd
 from slurm_launch.supervisor.scheduling.layout import Layout
-from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter, WorldState
+from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter
 from slurm_launch.supervisor.suite.catalogue import Listing
 from slurm_launch.supervisor.suite.suite import NoTest
 
@@ -54,7 +54,7 @@ class Play:
                 for world in sleepers:
                     self.ask(world)
             self.launch(self.dispatcher.worlds_to_start())
-            for spare in [spare for spare in self.spares if not self.is_spare(spare)]:
+            for spare in [spare for spare in self.spares if not self.dispatcher.is_spare(spare)]:
                 self.spares.remove(spare)
                 self.later(0, self.collected, spare)
 
@@ -67,11 +67,8 @@ class Play:
             self.lives[world] = [self.now, None]
             self.later(self.pace.wait_before_launch(self.now) + self.start, self.collected, world)
 
-    def is_spare(self, world):
-        return self.dispatcher.scheduler.state_of(world) is WorldState.SPARE
-
     def collected(self, world):
-        if self.is_spare(world):
+        if self.dispatcher.is_spare(world):
             return self.spares.append(world)
         if self.dispatcher.is_dismissed(world):
             return self.drain(world)

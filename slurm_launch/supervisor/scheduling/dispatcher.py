@@ -157,19 +157,19 @@ class Dispatcher:
 
     def worlds_to_start(self) -> list[WorldId]:
         demands, scheduler = self._demands(), self.scheduler
-        spares = scheduler.in_state(WorldState.SPARE) if self._may_have_spares else []
+        # More restarts will come, perhaps at the next test, and all ranks wait for each. Even pytest's start counts.
+        early = self._may_have_spares and scheduler.one_at_a_time and self.restarts >= _MANY_RESTARTS
+        # Side by side, a spare for each world is too much memory for a run that may stay green.
+        keeps_spares = early or (self.preload and (scheduler.one_at_a_time or self.restarts))
+        spares = scheduler.in_state(WorldState.SPARE) if keeps_spares else []
         worlds = scheduler.worlds_to_start(demands, self._now())
         for spare in spares:
-            if scheduler.state_of(spare) is not WorldState.SPARE:
+            if not self.is_spare(spare):
                 self._changed()
             elif spare.kind not in demands:
                 self._drain(spare)
-        if self._may_have_spares and scheduler.one_at_a_time and self.restarts >= _MANY_RESTARTS:
-            # More will come, perhaps at the next test, and all ranks wait for each. Even pytest's own start counts.
-            worlds += scheduler.spares_to_start(demands, early=True)
-        # Side by side, a spare for each world is too much memory for a run that may stay green.
-        elif self.preload and (scheduler.one_at_a_time or self.restarts):
-            worlds += scheduler.spares_to_start(demands)
+        if keeps_spares:
+            worlds += scheduler.spares_to_start(demands, early)
         return worlds
 
     def may_import(self, world: WorldId) -> bool:
@@ -177,6 +177,9 @@ class Dispatcher:
         if self.scheduler.one_at_a_time:
             return self.scheduler.slots.holds(world)
         return self.scheduler.state_of(world) not in (WorldState.SPARE, WorldState.DRAINING)
+
+    def is_spare(self, world: WorldId) -> bool:
+        return self.scheduler.state_of(world) is WorldState.SPARE
 
     def is_dismissed(self, world: WorldId) -> bool:
         return self.scheduler.state_of(world) is WorldState.DRAINING

@@ -11,7 +11,7 @@ from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.blame import ClusterState
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher
 from slurm_launch.supervisor.scheduling.layout import Layout
-from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter, WorldState
+from slurm_launch.supervisor.scheduling.scheduler import LaunchRateLimiter
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.manager import StepManager
@@ -141,13 +141,9 @@ class Pool:
     async def _start_step(self, world: WorldId) -> Step | None:
         """None for a spare that is not to be had."""
         attempt, dispatcher = self._attempt, self._dispatcher
-
-        def is_spare() -> bool:
-            return dispatcher.scheduler.state_of(world) is WorldState.SPARE
-
-        if is_spare() and not dispatcher.restarts:
+        if dispatcher.is_spare(world) and not dispatcher.restarts:
             with self._context.news.heard_on(listener := Notifier()):
-                await attempt.clock.until(lambda: not is_spare(), listener, _FIRST_SPARE_AFTER)
+                await attempt.clock.until(lambda: not dispatcher.is_spare(world), listener, _FIRST_SPARE_AFTER)
         if dispatcher.plan.runs_a_script or attempt.spec.judged.options.prepare:
             while not dispatcher.may_import(world):  # The user's own commands would run beside the last world's tests.
                 with self._context.news.heard_on(listener := Notifier()) as heard:
@@ -158,7 +154,7 @@ class Pool:
         try:
             return await self._steps.start(self._request(world))
         except LaunchError:
-            if not (is_spare() or dispatcher.is_dismissed(world)):
+            if not (dispatcher.is_spare(world) or dispatcher.is_dismissed(world)):
                 raise
             dispatcher.on_warm_start_failed(world)
             return None

@@ -16,7 +16,6 @@ from slurm_launch.supervisor.attempt import Attempt
 from slurm_launch.supervisor.cluster.watcher import ClusterWatcher
 from slurm_launch.supervisor.diagnosis.incident import Cause, Incident, Stage
 from slurm_launch.supervisor.scheduling.dispatcher import Dispatcher, Order
-from slurm_launch.supervisor.scheduling.scheduler import WorldState
 from slurm_launch.supervisor.scheduling.slots import WorldId
 from slurm_launch.supervisor.services.services import Services
 from slurm_launch.supervisor.steps.step import Step
@@ -146,7 +145,7 @@ class World:
                     return False
                 await self._wait_for_news()
         except WorldFailed:
-            if not (self.step.request.preload or dispatcher.scheduler.state_of(self._id) is WorldState.SPARE):
+            if not (self.step.request.preload or dispatcher.is_spare(self._id)):
                 raise
             dispatcher.on_warm_start_failed(self._id)
             return False
